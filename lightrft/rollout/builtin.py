@@ -9,6 +9,7 @@ from lightrft.errors import UserError
 from lightrft.models.policy import Policy
 from lightrft.rollout.draw import sample_seeds
 from lightrft.rollout.engine import Engine
+from lightrft.rollout.lean_layers import lean_layers
 from lightrft.rollout.wave import Request, Wave
 from lightrft.types import Group, Prompt
 
@@ -60,7 +61,8 @@ class BuiltinEngine(Engine):
         requests = [Request(p, sample_seeds(seed, sampling.samples)) for p, seed in zip(prompts, seeds, strict=True)]
         groups = {prompt: Group(prompt, []) for prompt in prompts}
         for wave in plan_waves(requests, sampling.max_new_tokens, budget):
-            completions = iter(Wave(self.policy, wave, sampling).run(self.prefill_tokens))
+            with lean_layers(self.policy):
+                completions = iter(Wave(self.policy, wave, sampling).run(self.prefill_tokens))
             for request in wave:
                 groups[request.prompt].completions += [next(completions) for _ in request.seeds]
         return list(groups.values())
