@@ -1,7 +1,7 @@
 """The one log-prob that sampler, reference and policy share: after temperature and the ban, before top-k and top-p."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 _BANNED = -1e9  # finite, so that an entropy never meets 0 x inf
 _CHUNK_LOGITS = 2**26  # 256 MiB in float32
+_BLOCK_LOGITS = 2**22  # whose exponentials exist at once
 
 
 class Scores(NamedTuple):
@@ -18,7 +19,31 @@ class Scores(NamedTuple):
 
 def log_distribution(logits: Tensor, temperature: float, banned: Tensor) -> Tensor:
     """[rows, vocabulary] in float32."""
-    return (logits.float() / temperature).index_fill_(-1, banned, _BANNED).log_softmax(-1)
+    scaled = (logits.float() / temperature).index_fill_(-1, banned, _BANNED)
+    return scaled.log_softmax(-1) if scaled.requires_grad else torch.log_softmax(scaled, -1, out=scaled)
+
+
+class _ChosenLogprobs(torch.autograd.Function):
+    """Log-probs and entropies in one buffer of the logits' size, forward and back. Autograd would make seven."""
+
+    @staticmethod
+    def forward(
+        context: Any, logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float, banned: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        logprobs = log_distribution(logits, temperature, banned)
+        blocks = logprobs.split(max(1, _BLOCK_LOGITS // logits.shape[1]))
+        entropy = torch.cat([-block.exp().mul_(block).sum(-1) for block in blocks])[rows]
+        context.save_for_backward(logprobs, rows, tokens)
+        context.mark_non_differentiable(entropy)
+        context.temperature = temperature
+        return logprobs[rows, tokens], entropy
+
+    @staticmethod
+    def backward(context: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        (logprobs, rows, tokens), of_tokens = context.saved_tensors, given[0] / context.temperature
+        of_rows = of_tokens.new_zeros(len(logprobs)).index_put_((rows,), of_tokens, accumulate=True)
+        of_logits = logprobs.exp_().mul_(-of_rows[:, None]).index_put_((rows, tokens), of_tokens, accumulate=True)
+        return of_logits, None, None, None, None
 
 
 def score_tokens(
@@ -37,12 +62,10 @@ def score_tokens(
     """
 
     def score(hidden: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        if not entropy_gradient:
+            return _ChosenLogprobs.apply(head(hidden), rows, tokens, temperature, banned)
         logprobs = log_distribution(head(hidden), temperature, banned)
-        if entropy_gradient:
-            entropy = -(logprobs.exp() * logprobs).sum(-1)
-        else:
-            entropy = -logprobs.detach().exp().mul_(logprobs.detach()).sum(-1)
-        return logprobs[rows, tokens], entropy[rows]
+        return logprobs[rows, tokens], -(logprobs.exp() * logprobs).sum(-1)[rows]
 
     size = max(1, _CHUNK_LOGITS // vocabulary)
     recompute = hidden.requires_grad and len(tokens) > size
