@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from lightrft import Config, cli
+from lightrft import Config, cli, train
 from lightrft.algorithms.algorithm import Algorithm
 from lightrft.config.data import DataConfig
 from lightrft.config.model import ModelConfig
@@ -128,6 +128,23 @@ def first_gradient():
 def varied(completion, row):
     """A reward that differs within nearly every group."""
     return sum(completion.encode()) % 7
+
+
+def tone_or_noise(model, output, *overrides):
+    """The held-out reward before and after learning to answer a tone with a digit, and noise with a letter."""
+
+    def rows(seeds):
+        clips = [(tone(4000 + 90 * n, 300 + 20 * n), noise(4000 + 90 * n, n)) for n in seeds]
+        return [{"prompt": "?", "audio": pair[n], "digit": n == 0} for pair in clips for n in (0, 1)]
+
+    def right_kind(completion, row):
+        return completion.isascii() and (completion.isdigit() if row["digit"] else completion.isalpha())
+
+    settings = ["model.train=projector,language", "algorithm.kl.coef=0.1", "train.steps=60", "train.lr=2e-3"]
+    settings += ["rollout.prompts=8", "rollout.samples=32", "rollout.max_new_tokens=1", "eval.max_new_tokens=1"]
+    config = small_config(model, output, *settings, *overrides)
+    run = train(config, rows(range(8)), [right_kind], eval_dataset=rows(range(8, 13)))
+    return [line["eval/reward"] for line in read_log(run) if "eval/reward" in line]
 
 
 def read_log(run, name="metrics"):

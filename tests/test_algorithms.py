@@ -4,10 +4,11 @@ import math
 
 import pytest
 import torch
-from helpers import audio_rows, first_gradient, noise, read_log, read_weights, small_config, tone, varied
+from helpers import audio_rows, first_gradient, read_log, read_weights, small_config, tone_or_noise, varied
 
 import lightrft
 from lightrft import UserError
+from lightrft.algorithms.algorithm import Algorithm
 from lightrft.config.presets import PRESETS
 from lightrft.models.policy import Policy
 from lightrft.rollout.builtin import BuiltinEngine
@@ -208,17 +209,32 @@ def test_a_wrong_part_is_named(audio_model, tmp_path, parts, named):
     "algorithm", ["{name: grpo, kl: {coef: 0.1}}", "{name: ppo, kl: {coef: 0.03}, critic: {lr: 2e-3}}"]
 )
 def test_it_learns_to_tell_a_tone_from_noise(audio_model, tmp_path, algorithm):
-    def rows(seeds):
-        clips = [(tone(4000 + 90 * n, 300 + 20 * n), noise(4000 + 90 * n, n)) for n in seeds]
-        return [{"prompt": "?", "audio": pair[n], "digit": n == 0} for pair in clips for n in (0, 1)]
-
-    def right_kind(completion, row):
-        return completion.isascii() and (completion.isdigit() if row["digit"] else completion.isalpha())
-
-    settings = ["model.train=projector,language", f"algorithm={algorithm}", "train.steps=60", "train.lr=2e-3"]
-    settings += ["rollout.prompts=8", "rollout.samples=32", "rollout.max_new_tokens=1", "eval.max_new_tokens=1"]
-    config = small_config(audio_model, tmp_path, *settings)
-    run = lightrft.train(config, rows(range(8)), [right_kind], eval_dataset=rows(range(8, 13)))
-    before, after = (line["eval/reward"] for line in read_log(run) if "eval/reward" in line)
+    before, after = tone_or_noise(audio_model, tmp_path, f"algorithm={algorithm}")
     assert before <= 0.5
     assert after >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("settings", "skips"),
+    [
+        ("{name: dr_grpo}", True),
+        ("{name: gspo}", True),
+        ("{name: cispo}", True),
+        ("{name: grpo}", False),
+        ("{name: cpgd}", False),
+        ("{name: dr_grpo, entropy: {coef: 0.01}}", False),
+        ("{name: dr_grpo, whiten: true, advantage: reinforce}", False),
+    ],
+)
+def test_flat_groups_are_skipped_only_where_that_changes_nothing(audio_model, tmp_path, monkeypatch, settings, skips):
+    def reward(completion, row):
+        return varied(completion, row) if row["prompt"].endswith("t?") else 1
+
+    runs, overrides = [], [f"algorithm={settings}", "rollout.prompts=4", "train.steps=3"]
+    for name in ("skipping", "whole"):
+        runs.append(train(audio_model, tmp_path / name, *overrides, reward=reward))
+        monkeypatch.setattr(Algorithm, "needs_advantage", False)
+    torch.testing.assert_close(*map(weights_of, runs), atol=2e-4, rtol=0)
+    skipping, whole = (read_log(run)[0] for run in runs)
+    assert skipping["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-4)
+    assert (skipping["entropy"] != whole["entropy"]) == skips

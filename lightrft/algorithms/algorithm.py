@@ -63,6 +63,12 @@ class Algorithm:
         """Whether the advantages or the mask wait for a pass of the policy."""
         return (self.has_kl_in_reward and not self.trusts_sampler) or self.settings.entropy.top_share < 1
 
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether a group with no advantage gives no gradient and decides nothing, so that it can be left out."""
+        has_own_term = self.kl_coef or self.settings.entropy.coef or self.has_critic or self.settings.kl.stop_at
+        return not has_own_term and self.preset.loss in ("clip", "gspo", "gmpo", "cispo")
+
     def keeps(self, rewards: Tensor) -> bool:
         return bool(self.parts["filter"](rewards))
 

@@ -27,6 +27,7 @@ class ExperienceMaker:
     def __init__(self, config: Config, algorithm: Algorithm, learner: Learner, dataset: Dataset) -> None:
         self.config, self.algorithm, self.learner, self.dataset = config, algorithm, learner, dataset
         algorithm.trusts_sampler &= learner.policy.dtype == torch.float32
+        self.policy = partial(learner.policy, temperature=config.rollout.temperature)
         refreshes = bool(algorithm.settings.kl.refresh_every)
         self.reference = Reference(learner.policy, refreshes) if algorithm.kl_coef else None
 
@@ -54,16 +55,20 @@ class ExperienceMaker:
             weights = self.algorithm.weights([len(completion.token_ids) for completion in completions])
             for completion, weight in zip(completions, weights, strict=True):
                 completion.weight = weight
+        if self.algorithm.needs_advantage:
+            # One stays even if flat: Adam's momentum still moves the weights, and the sampler is still compared.
+            parts = [[group for group in part if _has_advantage(group)] or part[:1] for part in parts]
+        with timed("reference"):
+            for part in parts[1:] if not self.algorithm.needs_old else ():  # the first update's own pass is the old one
+                self._fill(part, ["old", "entropy"], self.policy)
         return parts
 
-    @torch.no_grad()
     def _score(self, parts: list[list[Group]]) -> None:
         """Give each token what the reference, the policy and the critic say of it before any update.
 
         Each mini-batch is packed as its update will pack it, so that bfloat16 rounds both alike.
         """
-        algorithm, critic = self.algorithm, self.learner.critic
-        policy = partial(self.learner.policy, temperature=self.config.rollout.temperature)
+        algorithm, critic, policy = self.algorithm, self.learner.critic, self.policy
         if self.reference:
             with self.reference.active():
                 for part in parts:
@@ -71,11 +76,12 @@ class ExperienceMaker:
         for part in parts:
             for completion in completions_of(part):
                 completion.per_token["sampled"] = torch.tensor(completion.logprobs)
-            if algorithm.needs_old or part is not parts[0]:  # the first update's own pass is the old policy's
+            if algorithm.needs_old:
                 self._fill(part, ["old", "entropy"], policy)
             if critic:
                 self._fill(part, ["values"], lambda pack: (critic(pack),))
 
+    @torch.no_grad()
     def _fill(self, groups: list[Group], names: list[str], compute: Callable[[Pack], tuple[Tensor, ...]]) -> None:
         optimizer = self.learner.optimizer
         places = {completion: at for at, completion in enumerate(completions_of(groups))}
@@ -108,6 +114,10 @@ def summarize(groups: list[Group]) -> dict[str, float | None]:
         metrics[f"{CRITIC}value"] = float(values.mean())
         metrics[f"{CRITIC}explained_variance"] = explained_variance(values, returns)
     return metrics
+
+
+def _has_advantage(group: Group) -> bool:
+    return any(completion.per_token["advantages"].any() for completion in group.completions)
 
 
 def _only(groups: list[Group], is_kept: Callable[[Completion], bool]) -> list[Group]:
