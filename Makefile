@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
 
-.PHONY: install quickstart test test-parallel test-oldest test-engines test-vllm test-sglang lint
+.PHONY: install quickstart test test-gpu test-parallel test-oldest test-engines test-vllm test-sglang lint
 
 install: .venv/.installed
 
@@ -17,6 +17,9 @@ quickstart: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2
+
+test-gpu: install
+	$(BIN)/python -m pytest tests/gpu
 
 test-parallel: install
 	$(BIN)/python -m pytest tests/parallel

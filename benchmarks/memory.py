@@ -1,4 +1,4 @@
-"""Host memory over many steps of fresh clips, and each rank's memory under each way of sharding. For a Linux CPU.
+"""Memory on a Linux CPU: over many steps, with many prompts, with one long completion, and of each sharded rank.
 
 A rank's memory is its private resident pages. The mapped files of the model, which all ranks share, do not count.
 """
@@ -11,14 +11,14 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from random_model import write_random_model
+from random_model import SHAPES, write_random_model
 
 import lightrft
 from lightrft import ranks
@@ -30,6 +30,7 @@ MODES = {
     "zero3": ["train.parallel=deepspeed"],
     "fsdp": ["train.parallel=fsdp"],
 }
+_SHAPE_OF = {"steps": "tiny", "prompts": "small", "long": "wide", "ranks": "composed"}
 # glibc would keep freed blocks of up to 32 MiB, which would count as if they were in use.
 _RETURNING = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
@@ -66,30 +67,56 @@ def measure(model: str, out: str, steps: int, seconds: float, overrides: list[st
     return seen
 
 
-def as_rank(model: str, out: str, mode: str) -> None:
-    peak = [0.0]
+def peak_of(task: Callable[[], object]) -> float:
+    peak, done = [0.0], threading.Event()
 
     def watch() -> None:
-        while True:
+        while not done.wait(0.005):
             peak[0] = max(peak[0], private_mib())
-            time.sleep(0.005)
 
     threading.Thread(target=watch, daemon=True).start()
-    measure(model, out, 2, 0.5, MODES[mode])
-    (Path(out) / f"peak-{ranks.rank()}.json").write_text(json.dumps(peak[0]))
+    task()
+    done.set()
+    return peak[0]
+
+
+def as_rank(model: str, out: str, mode: str) -> None:
+    peak = peak_of(lambda: measure(model, out, 2, 0.5, MODES[mode]))
+    (Path(out) / f"peak-{ranks.rank()}.json").write_text(json.dumps(peak))
+
+
+def many_prompts(model: str, out: str) -> None:
+    """The budgets are those that 4 prompts fill, as a GPU's are filled by a usual batch."""
+    settings = ["model.lora.rank=16", "model.encoder_cache_gb=0", "rollout.samples=8", "rollout.max_new_tokens=16"]
+    settings += ["train.micro_batch_tokens=1024", "rollout.kv_cache_gb=0.0125"]
+    for count in (4, 40):
+        peak = peak_of(partial(measure, model, f"{out}/{count}", 1, 5, [*settings, f"rollout.prompts={count}"]))
+        seconds = json.loads(Path(out, str(count), "metrics.jsonl").read_text())["seconds"]
+        print(f"{count} prompts: {seconds:.1f} s, at most {peak:,.0f} MiB")
+
+
+def long_completion(model: str, out: str) -> None:
+    """Through `sft`, whose forward and backward pass are those of an update, so that nothing need be sampled."""
+    row = {"prompt": "w1", "completion": " ".join(f"w{word}" for word in range(16_000))}
+    settings = {"model": {"path": model, "device": "cpu"}, "rollout": {"prompts": 1}, "output": out}
+    config = lightrft.Config.load(settings | {"train": {"steps": 1, "save_every": None}})
+    peak, logits = peak_of(lambda: lightrft.sft(config, [row])), 16_000 * SHAPES["wide"][1][0] * 4 / 2**20
+    print(f"16,000 tokens: at most {peak:,.0f} MiB. Their logits alone would take {logits:,.0f}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["steps", "ranks", "rank"], help="rank is what each process of ranks runs")
+    parser.add_argument("what", choices=[*_SHAPE_OF, "rank"], help="rank is what each process of ranks runs")
     parser.add_argument("rest", nargs="*", help="for steps, key=value; for ranks, the modes")
     parser.add_argument("--ranks", type=int, default=2)
     args = parser.parse_args()
     if args.what == "rank":
         return as_rank(*args.rest)
     with tempfile.TemporaryDirectory() as scratch:
-        model, shape = f"{scratch}/model", "tiny" if args.what == "steps" else "composed"
+        model, shape = f"{scratch}/model", _SHAPE_OF[args.what]
         write_random_model(shape, Path(model), torch.device("cpu"), torch.float32)
+        if args.what in ("prompts", "long"):
+            (many_prompts if args.what == "prompts" else long_completion)(model, f"{scratch}/run")
         if args.what == "steps":
             seen = measure(model, f"{scratch}/run", 600, 10, ["model.encoder_cache_gb=0.001", *args.rest])
             print(", ".join(f"step {step}: {seen[step - 1]:.0f} MiB" for step in (20, 100, 200, 400, 600)))

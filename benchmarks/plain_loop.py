@@ -1,10 +1,10 @@
 """The baseline: a GRPO step as it is usually written on stock transformers and peft, one row for each sample.
 
-It is given what costs no code: one processor call for each prompt, logits only at completion tokens, a fused
-optimiser, adapters in the model's dtype, and the reference as the adapter switched off.
+It is given what costs no code: one processor call for each prompt, logits only at completion tokens, micro-batches
+sorted by length and cut to their longest, a fused optimiser, and with LoRA the reference as the adapter switched off.
 """
 
-from pathlib import Path
+from copy import deepcopy
 from typing import Any
 
 import peft
@@ -12,71 +12,78 @@ import soundfile
 import torch
 import transformers
 from torch import Tensor
+from workloads import reward
 
 from lightrft import Config
 from lightrft.config.presets import resolve
+from lightrft.models.families import load_family
+from lightrft.models.network import choose_hardware
+from lightrft.models.trainable import select_trainable
 from lightrft.training.stopwatch import Stopwatch
 
 
 class PlainLoop:
-    def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
-        assert config.model.lora
-        self.config, self.device, folder = config, device, Path(config.model.path)
-        self.processor = transformers.AutoProcessor.from_pretrained(folder)
-        self.model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=dtype, device_map=device)
-        lora = peft.LoraConfig(r=config.model.lora.rank, target_modules=r".*language_model.*\.\w+_proj")
-        self.adapted = peft.get_peft_model(self.model, lora, autocast_adapter_dtype=False)
+    def __init__(self, config: Config) -> None:
+        self.config, self.family = config, load_family(config.model)
+        self.device, dtype = choose_hardware(config.model)
+        self.model = self.reference = self.family.load(self.family.folder, dtype=dtype, device_map=self.device)
+        self.model.generation_config = transformers.GenerationConfig(pad_token_id=self.family.tokenizer.pad_token_id)
+        if not config.model.lora:
+            self.reference = deepcopy(self.model)
+        select_trainable(self.family, self.model, config.model, 0)
+        self.adapters = [own for own in self.model.modules() if isinstance(own, peft.tuners.lora.LoraLayer)]
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, lr=config.train.lr, fused=True)
 
-    def step(self, rows: list[dict[str, Any]], micro_batch: int) -> dict[str, float]:
-        """The seconds of each phase."""
-        timed, rollout = Stopwatch(self.device), self.config.rollout
+    def step(self, rows: list[dict[str, Any]], micro_batch: int, lengths: list[int]) -> dict[str, float]:
+        """The seconds of each phase. Its completions have `lengths`, as ours had."""
+        timed, ends = Stopwatch(self.device), torch.tensor(lengths, device=self.device)
         with timed("data"):
             inputs = self._inputs(rows)
+            start = inputs["input_ids"].shape[1]
         with timed("sample"):
-            ids = self.model.generate(
-                **inputs,
-                do_sample=True,
-                top_k=0,
-                max_new_tokens=rollout.max_new_tokens,
-                suppress_tokens=[self.model.config.audio_token_id],
-            )
-            assert ids.shape[1] == inputs["input_ids"].shape[1] + rollout.max_new_tokens
+            options = {"do_sample": True, "top_k": 0, "suppress_tokens": self.family.banned_ids}
+            ids = self.model.generate(**inputs, **options, max_new_tokens=max(lengths), eos_token_id=None)
+            assert ids.shape[1] == start + max(lengths)  # `generate` decodes every row until the last one ends
             inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         with timed("reward"):
-            texts = self.processor.batch_decode(ids[:, -rollout.max_new_tokens :])
+            texts = self.family.tokenizer.batch_decode(ids[:, start:])
             rewards = torch.tensor([reward(text, {}) for text in texts], device=self.device).view(len(rows), -1)
             advantages = ((rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)).view(-1, 1)
-        parts = [slice(start, start + micro_batch) for start in range(0, len(ids), micro_batch)]
-        with timed("reference"), torch.no_grad(), self.adapted.disable_adapter():
-            reference = torch.cat([self._logprobs(inputs, part) for part in parts])
+        parts = [(own, int(ends[own].max())) for own in ends.argsort().split(micro_batch)]
+        with timed("reference"), torch.no_grad():
+            self._switch_adapters(False)
+            references = [self._logprobs(self.reference, inputs, start, *part) for part in parts]
+            self._switch_adapters(True)
         with timed("update"):
-            for part in parts:
-                logprobs = self._logprobs(inputs, part)
-                gap, ratio = reference[part] - logprobs, (logprobs - logprobs.detach()).exp()
-                losses = resolve(self.config).kl_coef * (gap.exp() - gap - 1) - ratio * advantages[part]
-                (losses.mean(1).sum() / len(ids)).backward()
+            for (own, count), reference in zip(parts, references, strict=True):
+                logprobs = self._logprobs(self.model, inputs, start, own, count)
+                gap, ratio = reference - logprobs, (logprobs - logprobs.detach()).exp()
+                losses = resolve(self.config).kl_coef * (gap.exp() - gap - 1) - ratio * advantages[own]
+                is_token = torch.arange(count, device=self.device) < ends[own, None]
+                (((losses * is_token).sum(1) / ends[own]).sum() / len(ids)).backward()
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
             self.optimizer.step()
             self.optimizer.zero_grad()
         return timed.phases
 
+    def _switch_adapters(self, is_on: bool) -> None:
+        for layer in self.adapters:
+            layer.enable_adapters(is_on)
+
     def _inputs(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
-        parts = [[{"type": "audio"}, {"type": "text", "text": row["prompt"]}] for row in rows]
-        chats = [[{"role": "user", "content": content}] for content in parts]
-        texts = self.processor.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+        processor, parts = self.family.processor, [[{"type": "text", "text": row["prompt"]}] for row in rows]
+        texts = [self.family.render([{"role": "user", "content": [{"type": "audio"}, *own]}]) for own in parts]
         clips = [soundfile.read(row["audio"], dtype="float32")[0] for row in rows]
-        batch = self.processor(text=texts, audio=clips, sampling_rate=16_000, return_tensors="pt").to(self.device)
-        return {name: value.repeat_interleave(self.config.rollout.samples, 0) for name, value in batch.items()}
+        batch = processor(text=texts, audio=clips, sampling_rate=16_000, return_tensors="pt")
+        return {
+            name: own.to(self.device).repeat_interleave(self.config.rollout.samples, 0) for name, own in batch.items()
+        }
 
-    def _logprobs(self, inputs: dict[str, Tensor], part: slice) -> Tensor:
-        own, count = {name: value[part] for name, value in inputs.items()}, self.config.rollout.max_new_tokens
-        hidden = self.model.model(**own, use_cache=False)[0][:, -count - 1 : -1]
-        logprobs: Tensor = self.model.lm_head(hidden).float().log_softmax(-1)
-        return logprobs.gather(-1, own["input_ids"][:, -count:, None])[..., 0]
-
-
-def reward(completion: str, row: dict[str, Any]) -> float:
-    """It differs within nearly every group, so that no work can be skipped."""
-    return float(sum(map(ord, completion)) % 100)
+    def _logprobs(self, model: Any, inputs: dict[str, Tensor], start: int, rows: Tensor, count: int) -> Tensor:
+        own = {name: value[rows] for name, value in inputs.items()}
+        own |= {name: own[name][:, : start + count] for name in own if name in ("input_ids", "attention_mask")}
+        head = model.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, hidden: hidden[0][:, -count - 1 : -1]):
+            logprobs: Tensor = model(**own, use_cache=False).logits.float().log_softmax(-1)
+        return logprobs.gather(-1, own["input_ids"][:, start:, None])[..., 0]

@@ -6,20 +6,26 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from lightrft.models.families.base import Family
+
 _ENCODER = ("num_mel_bins", "d_model", "encoder_layers", "encoder_attention_heads", "encoder_ffn_dim")
 _DECODER = (
     "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "intermediate_size",
 )  # fmt: skip
 SHAPES = {
     "tiny": ((80, 32, 2, 2, 64), (20_000, 32, 2, 4, 2, 64)),
+    "wide": ((80, 32, 2, 2, 64), (152_064, 32, 2, 4, 2, 64)),  # that, with Qwen2.5's vocabulary
     "composed": ((80, 384, 4, 6, 1536), (49_155, 576, 30, 9, 3, 1536)),  # whisper-tiny with SmolLM2-135M
+    "small": ((80, 384, 4, 6, 1536), (156_032, 576, 8, 9, 3, 1536)),  # 8 layers of that, and Qwen2-Audio's vocabulary
     "7b": ((128, 1280, 32, 20, 5120), (156_032, 4096, 32, 32, 32, 11_008)),  # Qwen2-Audio-7B
 }
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
 
 
-def write_random_model(shape: str, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-    """Its tokenizer gives one token for each word."""
+def write_random_model(
+    shape: str, folder: Path, device: torch.device, dtype: torch.dtype, mean_length: int | None = None
+) -> None:
+    """Its tokenizer gives one token for each word. With `mean_length`, one in that many of them is a stop token."""
     encoder, decoder = (dict(zip(*pair, strict=True)) for pair in zip((_ENCODER, _DECODER), SHAPES[shape], strict=True))
     words = _SPECIAL + [f"w{number}" for number in range(decoder["vocab_size"] - len(_SPECIAL))]
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="w0"))
@@ -35,4 +41,15 @@ def write_random_model(shape: str, folder: Path, device: torch.device, dtype: to
     )
     torch.manual_seed(0)
     with device:
-        transformers.AutoModelForSeq2SeqLM.from_config(config, dtype=dtype).save_pretrained(folder)
+        model = transformers.AutoModelForSeq2SeqLM.from_config(config, dtype=dtype)
+    stops = range(len(words) - len(words) // mean_length, len(words)) if mean_length else ()
+    model.generation_config.eos_token_id = [words.index("<|im_end|>"), *stops]
+    model.save_pretrained(folder)
+
+
+def write_random_copy(family: Family, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+    """A real model's config and processor. Its weights are not downloaded."""
+    family.processor.save_pretrained(folder)
+    torch.manual_seed(0)
+    with device:
+        getattr(transformers, family.model_class)(family.config).to(dtype).save_pretrained(folder)

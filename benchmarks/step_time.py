@@ -1,84 +1,147 @@
-"""Time whole steps of `lightrft.train` beside a plain transformers loop, on R1-AQA's shape of work.
-
-Groups of 8, a fresh 10 s clip for each prompt, about 320 prompt tokens, 16 new ones, LoRA of rank 16 and KL.
-"""
+"""Time whole steps of `lightrft.train` beside a baseline that does the same work. See docs/performance.md."""
 
 import argparse
 import gc
+import json
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import soundfile
 import torch
-from plain_loop import PlainLoop, reward
-from random_model import SHAPES, write_random_model
+from plain_loop import PlainLoop
+from random_model import SHAPES, write_random_copy, write_random_model
+from workloads import WORKLOADS, Workload, fresh_rows, reward
 
 import lightrft
+from lightrft.config.presets import resolve
 from lightrft.data.files import read_rows
+from lightrft.models.families import load_family
+from lightrft.models.families.mel import token_count
 from lightrft.models.network import choose_hardware
 
 PHASES = ("data", "sample", "reward", "reference", "update")
+Rows = list[dict[str, Any]]
+_NO_REPORTING = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "USE_HF": "1"}
 
 
-def fresh_rows(count: int, folder: Path) -> list[dict[str, Any]]:
-    random, rows = np.random.default_rng(0), []
-    for number in range(count):
-        soundfile.write(clip := folder / f"{number}.wav", 0.1 * random.standard_normal(160_000), 16_000)
-        rows.append({"prompt": " ".join(f"w{word}" for word in random.integers(1000, size=53)), "audio": str(clip)})
-    return rows
+def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) -> lightrft.Config:
+    """The config of our run, with its model written."""
+    processor = {"do_image_splitting": False} if workload.one_tile else {}
+    model = {"path": workload.model, "lora": {"rank": 16} if workload.lora else None, "processor": processor}
+    rollout = {"prompts": workload.prompts, "samples": 8, "max_new_tokens": workload.new_tokens}
+    train = {"steps": steps, "save_every": None}
+    config = lightrft.Config.load({"model": model, "rollout": rollout, "train": train}, overrides)
+    config.output, config.train.log_groups = str(folder / "run"), config.rollout.prompts
+    hardware = choose_hardware(config.model)
+    if config.model.path in SHAPES:
+        write_random_model(config.model.path, folder / "model", *hardware, workload.mean_length)
+    elif not workload.real_weights:
+        write_random_copy(load_family(config.model), folder / "model", *hardware)
+    config.model.path = str(load_family(config.model).folder if workload.real_weights else folder / "model")
+    return config
 
 
-def time_lightrft(config: lightrft.Config, rows: list[dict[str, Any]]) -> dict[str, float]:
-    """The median step, after one to warm up."""
-    steps = read_rows(lightrft.train(config, rows, [reward]) / "metrics.jsonl")[1:]
-    print(f"Mean completion: {statistics.fmean(step['length'] for step in steps):.1f} tokens")
-    seconds = {phase: statistics.median(step[f"seconds/{phase}"] for step in steps) for phase in PHASES}
-    return seconds | {"step": statistics.median(step["seconds"] for step in steps)}
+def time_lightrft(config: lightrft.Config, rows: Rows) -> tuple[dict[str, Any], list[int]]:
+    """The metrics of the median step, after one to warm up, and the length of each of its completions."""
+    run = lightrft.train(config, rows, [reward])
+    steps = sorted(read_rows(run / "metrics.jsonl")[1:], key=lambda step: step["seconds"])
+    median = steps[len(steps) // 2]
+    groups = [group for group in read_rows(run / "samples.jsonl") if group["step"] == median["step"]]
+    lengths = [len(completion["token_ids"]) for group in groups for completion in group["completions"]]
+    phases = ", ".join(f"{phase} {median[f'seconds/{phase}']:.2f}" for phase in PHASES)
+    print(f"LightRFT: {median['seconds']:.2f} s ({phases}), of {steps[0]['seconds']:.2f} to {steps[-1]['seconds']:.2f}")
+    print(f"  completions of {min(lengths)} to {max(lengths)} tokens, {statistics.fmean(lengths):.1f} on average")
+    if torch.cuda.is_available():
+        print(f"  at most {torch.cuda.max_memory_reserved() / 2**30:.1f} GiB of the GPU")
+    return median, lengths
 
 
-def time_plain(loop: PlainLoop, rows: list[dict[str, Any]], micro_batches: list[int]) -> dict[str, float]:
-    """Each phase's best time over one step for each micro-batch size."""
-    steps, size = [], loop.config.rollout.prompts
+def profile(config: lightrft.Config, rows: Rows) -> None:
+    """Print the operators of one whole step: from the second step's rewards to the third's."""
+    with torch.profiler.profile(schedule=torch.profiler.schedule(wait=1, warmup=1, active=1, repeat=1)) as profiler:
+
+        def marking(completions: list[str], **_: Any) -> list[float]:
+            profiler.step()
+            return [reward(completion, {}) for completion in completions]
+
+        config.train.steps = 3
+        lightrft.train(config, rows, [marking])
+    own = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
+    operators = sorted(((getattr(event, own), event.key) for event in profiler.key_averages()), reverse=True)
+    for microseconds, name in operators[:12]:
+        print(f"{microseconds / 1e6:7.2f} s {microseconds / sum(time for time, _ in operators):4.0%}  {name}")
+
+
+def time_plain(config: lightrft.Config, rows: Rows, micro_batches: tuple[int, ...], lengths: list[int]) -> float:
+    """The sum of each phase's best time, over one step for each micro-batch size."""
+    loop, steps, size = PlainLoop(config), [], config.rollout.prompts
     for number, micro_batch in enumerate(micro_batches):
-        steps.append(loop.step(rows[number * size : (number + 1) * size], micro_batch))
-        print(f"Plain loop, micro-batch {micro_batch}: {sum(steps[-1].values()):.2f} s", flush=True)
-    seconds = {phase: min(step[f"seconds/{phase}"] for step in steps) for phase in PHASES}
-    return seconds | {"step": sum(seconds.values())}
+        steps.append(loop.step(rows[number * size : (number + 1) * size], micro_batch, lengths))
+        print(f"plain loop, micro-batch {micro_batch}: {sum(steps[-1].values()):.2f} s", flush=True)
+    best = {phase: min(step[f"seconds/{phase}"] for step in steps) for phase in PHASES}
+    print(f"plain loop: {sum(best.values()):.2f} s ({', '.join(f'{name} {own:.2f}' for name, own in best.items())})")
+    return sum(best.values())
+
+
+def time_peer(config: lightrft.Config, rows: Rows, workload: Workload, python: str, folder: Path) -> float:
+    """Its fastest step, of two for each micro-batch size."""
+    job = {"model": config.model.path, "processor": config.model.processor, "output": str(folder / "peer")}
+    job |= {"rows": rows, "prompts": config.rollout.prompts, "new_tokens": config.rollout.max_new_tokens, "steps": 2}
+    job |= {"kl": resolve(config).kl_coef, "lr": config.train.lr, "banned": load_family(config.model).banned_ids}
+    job |= {"clip_tokens": token_count(int(100 * workload.seconds))}
+    (file := folder / "job.json").write_text(json.dumps(job))
+    seconds = []
+    for micro_batch in workload.micro_batches:
+        command = [python, str(Path(__file__).with_name("peers.py")), workload.baseline, str(file), str(micro_batch)]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | _NO_REPORTING)
+        if done.returncode:
+            sys.exit(f"{workload.baseline} failed:\n{done.stderr[-4000:]}")
+        result = json.loads(file.with_suffix(".result.json").read_text())
+        seconds += result["seconds"]
+        shown, length = " and ".join(f"{own:.2f}" for own in result["seconds"]), statistics.fmean(result["lengths"])
+        print(f"{result['name']}, micro-batch {micro_batch}: {shown} s, completions of {length:.1f}", flush=True)
+    return float(min(seconds))
 
 
 def main() -> None:
-    gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="7b" if gpu else "composed")
-    parser.add_argument("--prompts", type=int, default=16 if gpu else 2)
-    parser.add_argument("--steps", type=int, default=5, help="of LightRFT, the first of which is not counted")
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[4, 8, 16] if gpu else [1, 2, 4])
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="of our config; model.path may be a shape")
+    parser.add_argument("--python", help="of the environment that has the peer")
+    parser.add_argument("--baseline", choices=["plain", "trl", "swift", "none"])
+    parser.add_argument("--steps", type=int, default=6, help="of LightRFT, the first of which is not counted")
+    parser.add_argument("--micro-batches", type=int, nargs="+")
+    parser.add_argument("--profile", action="store_true", help="list our operators by time, instead")
+    parser.add_argument("--gpu-gib", type=float, help="cap torch's allocator")
     args = parser.parse_args()
+    workload = WORKLOADS[args.workload]
+    workload = replace(workload, baseline=args.baseline or workload.baseline)
+    workload = replace(workload, micro_batches=tuple(args.micro_batches or workload.micro_batches))
+    if workload.baseline in ("trl", "swift") and not (args.python or args.profile):
+        parser.error(f"this workload's baseline is {workload.baseline}: give --python, or another --baseline")
+    if args.gpu_gib:
+        torch.cuda.set_per_process_memory_fraction(args.gpu_gib * 2**30 / torch.cuda.mem_get_info()[1])
 
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        config = lightrft.Config.load(
-            {
-                "model": {"path": folder / "model", "lora": {"rank": 16}},
-                "rollout": {"prompts": args.prompts, "samples": 8, "max_new_tokens": 16},
-                "train": {"steps": args.steps, "save_every": None},
-                "output": folder / "run",
-            }
-        )
-        device, dtype = choose_hardware(config.model)
-        write_random_model(args.shape, folder / "model", device, dtype)
-        rows = fresh_rows(args.prompts * max(args.steps, len(args.micro_batches)), folder)
-        ours = time_lightrft(config, rows)
+        config = prepare(workload, folder := Path(name), args.steps, args.overrides)
+        rows = fresh_rows(workload, config.rollout.prompts * max(args.steps, len(workload.micro_batches)), folder)
+        if args.profile:
+            return profile(config, rows)
+        ours, lengths = time_lightrft(config, rows)
         gc.collect()
-        plain = time_plain(PlainLoop(config, device, dtype), rows, args.micro_batches)
-
-    print(f"\n{'seconds':<12}{'plain loop':>12}{'LightRFT':>12}")
-    for phase in ours:
-        print(f"{phase:<12}{plain[phase]:>12.2f}{ours[phase]:>12.2f}")
-    print(f"\n{plain['step'] / ours['step']:.1f} times faster: {args.shape}, {args.prompts} prompts, {device}, {dtype}")
+        torch.cuda.empty_cache()
+        if workload.baseline == "none":
+            return
+        if workload.baseline == "plain":
+            theirs = time_plain(config, rows, workload.micro_batches, lengths)
+        else:
+            theirs = time_peer(config, rows, workload, args.python, folder)
+    print(f"{args.workload}: {theirs:.1f} s against {ours['seconds']:.2f}, {theirs / ours['seconds']:.1f} times faster")
 
 
 if __name__ == "__main__":

@@ -99,8 +99,11 @@ def test_the_three_stage_launcher(test_data, text_model, tmp_path):
     assert "eval/accuracy" in last
 
 
-def test_the_benchmark_runs(tmp_path):
-    options = "--shape", "tiny", "--steps", 2, "--prompts", 1, "--micro-batches", 8
+@pytest.mark.parametrize("workload", ["long-tail", "omni"])
+def test_the_benchmark_runs(workload, request, tmp_path):
+    model = request.getfixturevalue("omni") if workload == "omni" else "tiny"
+    small = f"model.path={model}", "rollout.prompts=1", "rollout.samples=2", "rollout.max_new_tokens=8"
+    options = workload, *small, "--steps", 2, "--micro-batches", 2
     done = run_script(sys.executable, ROOT / "benchmarks" / "step_time.py", *options, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "times faster" in done.stdout

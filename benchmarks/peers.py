@@ -1,0 +1,136 @@
+"""Time TRL's or ms-swift's own GRPO trainer, without vLLM. `step_time.py` runs this in the peer's environment.
+
+python peers.py trl|swift JOB.json MICRO_BATCH      writes JOB.result.json
+"""
+
+import json
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+GPU = torch.cuda.is_available()
+LORA_TARGETS = r".*(language|text)_model.*\.(q|k|v|o|gate|up|down)_proj"
+
+
+class Clock(transformers.TrainerCallback):
+    marks: list[float] = []  # noqa: RUF012 (ms-swift makes the instance)
+    logs: list[dict[str, Any]] = []  # noqa: RUF012
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if GPU:
+            torch.cuda.synchronize()
+        self.marks.append(time.perf_counter())
+
+    on_train_begin = on_step_end
+
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        self.logs.append(logs)
+
+
+def reward(completions: list[Any], **_: Any) -> list[float]:
+    return [float(sum(map(ord, str(completion))) % 100) for completion in completions]
+
+
+def shared_arguments(job: dict[str, Any], micro_batch: int) -> dict[str, Any]:
+    return {
+        "output_dir": job["output"],
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": job["prompts"] * 8 // micro_batch,
+        "num_generations": 8,
+        "max_completion_length": job["new_tokens"],
+        "temperature": 1.0,
+        "beta": job["kl"],
+        "learning_rate": job["lr"],
+        "max_steps": job["steps"],
+        "bf16": GPU,
+        "fp16": False,
+        "use_cpu": not GPU,
+        "use_vllm": False,
+        "gradient_checkpointing": False,
+        "report_to": ["none"],
+        "save_strategy": "no",
+        "logging_steps": 1,
+    }
+
+
+def run_trl(job: dict[str, Any], micro_batch: int) -> None:
+    import datasets
+    import peft
+    import trl
+
+    dtype = torch.bfloat16 if GPU else torch.float32
+    model = transformers.AutoModelForImageTextToText.from_pretrained(job["model"], dtype=dtype)
+    processor = transformers.AutoProcessor.from_pretrained(job["model"], **job["processor"])
+    rows = [{"prompt": [{"role": "user", "content": row["prompt"]}], "image": row["image"]} for row in job["rows"]]
+    data = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+    settings = trl.GRPOConfig(
+        **shared_arguments(job, micro_batch), generation_kwargs={"suppress_tokens": job["banned"]}
+    )
+    lora = peft.LoraConfig(r=16, target_modules=LORA_TARGETS)
+    trl.GRPOTrainer(
+        model, reward, settings, data, processing_class=processor, peft_config=lora, callbacks=[Clock()]
+    ).train()
+
+
+def run_swift(job: dict[str, Any], micro_batch: int) -> None:
+    from swift import RLHFArguments, rlhf_main
+    from swift.callbacks import callbacks_map
+    from swift.rewards import ORM, orms
+    from swift.template.templates.qwen import Qwen2AudioTemplate
+
+    # It leaves the placeholder for the model to expand, which fails in `generate` on transformers 5.
+    tag, expanded = Qwen2AudioTemplate.replace_tag, "<|AUDIO|>" * job["clip_tokens"]
+    Qwen2AudioTemplate.replace_tag = lambda *given: [own.replace("<|AUDIO|>", expanded) for own in tag(*given)]
+
+    class Varied(ORM):
+        __call__ = staticmethod(reward)
+
+    orms["varied"], callbacks_map["clock"] = Varied, Clock
+    rows = [
+        {"messages": [{"role": "user", "content": f"<audio>{row['prompt']}"}], "audios": [row["audio"]]}
+        for row in job["rows"]
+    ]
+    (data := Path(job["output"]).with_suffix(".jsonl")).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = RLHFArguments(
+        **shared_arguments(job, micro_batch),
+        rlhf_type="grpo",
+        model=job["model"],
+        model_type="qwen2_audio",
+        check_model=False,
+        torch_dtype="bfloat16" if GPU else "float32",
+        attn_impl="sdpa",
+        dataset=[str(data)],
+        reward_funcs=["varied"],
+        tuner_type="lora",
+        lora_rank=16,
+        lora_dropout=0.0,
+        target_regex=LORA_TARGETS,
+        vit_gradient_checkpointing=False,
+        dataloader_num_workers=0,
+        callbacks=["clock"],
+    )
+    rlhf_main(settings)
+
+
+def main() -> None:
+    peer, file, micro_batch = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+    {"trl": run_trl, "swift": run_swift}[peer](json.loads(file.read_text()), micro_batch)
+    package = {"trl": "trl", "swift": "ms-swift"}[peer]
+    result = {
+        "name": f"{package} {version(package)} on transformers {transformers.__version__}",
+        "seconds": [later - earlier for earlier, later in zip(Clock.marks, Clock.marks[1:], strict=False)],
+        "lengths": [log["completions/mean_length"] for log in Clock.logs if "completions/mean_length" in log],
+    }
+    file.with_suffix(".result.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

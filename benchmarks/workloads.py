@@ -1,0 +1,65 @@
+"""What is timed. Every workload has groups of 8, a frozen encoder, KL, and fresh media for each prompt."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str  # a shape of `random_model`, or a hub name
+    baseline: str  # plain, trl or swift
+    prompts: int
+    micro_batches: tuple[int, ...]  # that the baseline tries
+    new_tokens: int = 16
+    seconds: float = 0  # of each clip; 0 for a picture of 448 pixels
+    words: int = 12  # of a prompt that has a clip
+    lora: bool = True  # of rank 16
+    real_weights: bool = False
+    mean_length: int | None = None  # each token ends its completion with a chance of 1 in this many
+    one_tile: bool = False
+
+
+_R1_AQA = Workload("7b", "plain", 16, (4, 8, 16), seconds=10, words=53)
+_SMALL = Workload("small", "plain", 2, (1, 2, 4, 8), seconds=5)
+WORKLOADS = {
+    # For a CPU
+    "smolvlm": Workload("HuggingFaceTB/SmolVLM-256M-Instruct", "trl", 1, (1, 2, 8), real_weights=True, one_tile=True),
+    "audio": replace(_SMALL, baseline="swift", micro_batches=(1, 2, 8)),
+    "composed": replace(_R1_AQA, model="composed", prompts=2, micro_batches=(1, 2, 4)),
+    "long-tail": replace(_SMALL, new_tokens=256, mean_length=40, micro_batches=(2, 4)),
+    "full-weights": replace(_SMALL, lora=False, micro_batches=(2, 4, 8)),
+    # For a GPU
+    "r1-aqa": _R1_AQA,
+    "r1-aqa-long": replace(_R1_AQA, new_tokens=256),
+    "r1-aqa-long-tail": replace(_R1_AQA, new_tokens=1024, mean_length=150),
+    "qwen-vl": Workload("Qwen/Qwen2.5-VL-3B-Instruct", "trl", 16, (4, 8, 16), new_tokens=128),
+    "omni": replace(_R1_AQA, model="Qwen/Qwen2.5-Omni-3B", words=20, lora=False),
+}
+_QUESTION = "Describe this picture in great detail, in three long paragraphs: its colours, its shapes and its mood."
+
+
+def fresh_rows(workload: Workload, count: int, folder: Path) -> list[dict[str, Any]]:
+    random, rows = np.random.default_rng(0), []
+    for number in range(count):
+        if workload.seconds:
+            noise = 0.1 * random.standard_normal(int(16_000 * workload.seconds))
+            soundfile.write(clip := folder / f"{number}.wav", noise, 16_000)
+            # Three digits each, so that a real tokenizer too gives all prompts one length.
+            words = " ".join(f"w{word}" for word in random.integers(100, 1000, size=workload.words))
+            rows.append({"prompt": words, "audio": str(clip)})
+        else:
+            Image.fromarray(random.integers(256, size=(448, 448, 3), dtype=np.uint8)).save(
+                picture := folder / f"{number}.png"
+            )
+            rows.append({"prompt": _QUESTION, "image": str(picture)})
+    return rows
+
+
+def reward(completion: str, row: dict[str, Any]) -> float:
+    """It differs within nearly every group, so that no work can be skipped."""
+    return float(sum(map(ord, completion)) % 100)
