@@ -11,7 +11,7 @@ from typing import Any
 
 import lightrft
 from lightrft.config.algorithm import Name
-from lightrft.config.presets import PRESETS
+from lightrft.config.presets import PRESETS, SINGLE_TURN
 from lightrft.console import reported
 from lightrft.data.files import read_rows
 from lightrft.models.compose import compose_model
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("recordings", type=Path, help="a folder of the Free Spoken Digit Dataset")
     parser.add_argument("overrides", nargs="*", help="key=value, for every run")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
-    parser.add_argument("--presets", nargs="+", choices=PRESETS, default=list(PRESETS))
+    parser.add_argument("--presets", nargs="+", choices=SINGLE_TURN, default=SINGLE_TURN)
     parser.add_argument("--validate", action="store_true", help="for tuning: leave the held-out takes unseen")
     args = parser.parse_args()
 

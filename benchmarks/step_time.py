@@ -90,7 +90,11 @@ def time_plain(config: lightrft.Config, rows: Rows, micro_batches: tuple[int, ..
 
 def time_peer(config: lightrft.Config, rows: Rows, workload: Workload, python: str, folder: Path) -> float:
     """Its fastest step, of two for each micro-batch size."""
-    job = {"model": config.model.path, "processor": config.model.processor, "output": str(folder / "peer")}
+    job: dict[str, Any] = {
+        "model": config.model.path,
+        "processor": config.model.processor,
+        "output": str(folder / "peer"),
+    }
     job |= {"rows": rows, "prompts": config.rollout.prompts, "new_tokens": config.rollout.max_new_tokens, "steps": 2}
     job |= {"kl": resolve(config).kl_coef, "lr": config.train.lr, "banned": load_family(config.model).banned_ids}
     job |= {"clip_tokens": token_count(int(100 * workload.seconds))}

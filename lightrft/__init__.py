@@ -30,7 +30,7 @@ def train(
     A reward is a function `(completion, row) -> float` or a name; a mapping gives each a weight.
     `algorithm` replaces parts of the preset by functions, under the keys advantage, loss, aggregation, kl and filter.
     """
-    from lightrft.training.rl import run_rl  # torch takes seconds to import
+    from lightrft.training.rl_command import run_rl  # torch takes seconds to import
 
     return run_rl(config, dataset, eval_dataset, rewards, algorithm)
 

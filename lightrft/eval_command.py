@@ -19,6 +19,7 @@ from lightrft.console import progress, say, warn
 from lightrft.data.check import columns_of
 from lightrft.data.dataset import Dataset, source_names
 from lightrft.data.findings import Findings, accept
+from lightrft.data.tasks import Tasks
 from lightrft.errors import RunError, UserError, suggestion
 from lightrft.evaluation.benchmarks import plain_columns, with_prediction
 from lightrft.evaluation.blind import STATES, choose_donors, media_keys, prompts_with
@@ -32,13 +33,13 @@ from lightrft.models.policy import Policy
 from lightrft.models.scorer import HEAD_FILE
 from lightrft.models.source import model_folder, weights_fingerprint
 from lightrft.rewards.scoring import Rewards
-from lightrft.rollout import Engine, make_engine
+from lightrft.rollout import Engine, make_engine, open_player
 from lightrft.rollout.support import check_engine
 from lightrft.training.export_run import checkpoint_of, load_checkpoint, model_of, run_of
 from lightrft.training.guards import GAP_BOUNDS
 from lightrft.training.preflight import open_family, survey_for_rewards
 from lightrft.training.run_folder import is_being_written, read_environment
-from lightrft.types import Prompt
+from lightrft.types import Prompt, by_state, completions_of
 from lightrft.userfile import names_a_file
 
 
@@ -53,6 +54,8 @@ class Weights:
 
 def run_eval(config: Config, blind: bool, by: list[str]) -> None:
     _start_ranks(config)
+    if blind and config.agent:
+        raise UserError("--blind changes the media of rows, and an agent's come from its environment.")
     rewards = Rewards(config.rewards, config)
     graded = next((reward for reward in rewards.weights if reward.parse), None)
     weights = _find_weights(config)
@@ -120,7 +123,7 @@ def _checked_rows(config: Config, family: Family, rewards: Rewards, by: list[str
         raise UserError("lightrft eval needs data.eval, the rows to evaluate on.")
     if config.data.split and config.data.train is None:
         raise UserError(f"data.split is for data.train. To evaluate on it, write data.eval=SOURCE#{config.data.split}.")
-    dataset = Dataset(config.data.eval, "data.eval", config.data, family, held_out=True)
+    dataset = (Tasks if config.agent else Dataset)(config.data.eval, "data.eval", config.data, family, held_out=True)
     if unknown := [column for column in by if column not in columns_of(dataset)]:
         raise UserError(f"{dataset.name} has no column '{unknown[0]}'. {suggestion(unknown[0], columns_of(dataset))}")
     check_engine(config, family)
@@ -167,7 +170,8 @@ def _identity(config: Config, weights: Weights, found: Findings) -> dict[str, An
     # A checkpoint's state.json has its tensors' checksums.
     tuning = [file for own in ("state.json", "adapter_*") for file in weights.path.glob(own)] if weights.tune else []
     files = sorted([*base.glob("*.json"), *base.glob("*.jinja"), *tuning])
-    sources = [Path(spec.rpartition(":")[0]).expanduser() for spec in config.rewards if names_a_file(spec)]
+    specs = [*config.rewards, *([config.agent.environment] if config.agent else [])]
+    sources = [Path(spec.rpartition(":")[0]).expanduser() for spec in specs if names_a_file(spec)]
     judge = config.reward_settings.model
     services = {name: {"timeout", "retries", "concurrency", "key_variable"} for name, _ in config.reward_settings}
     return {
@@ -180,8 +184,9 @@ def _identity(config: Config, weights: Weights, found: Findings) -> dict[str, An
         **{f"eval.{key}": getattr(config.eval, key) for key in Sampling.model_fields},
         "rewards": config.rewards,
         "reward model": judge and weights_fingerprint(model_folder(judge.path, weights=True), HEAD_FILE),
-        "reward files": _digest(map(Path.read_bytes, sources)),
+        "reward files": _digest(own.read_bytes() for own in sources if own.is_file()),
         "reward_settings": config.reward_settings.model_dump(mode="json", exclude=services, exclude_none=True),
+        "agent": config.agent and config.agent.model_dump(include={"options", "max_turns", "history"}),
     }
 
 
@@ -193,23 +198,23 @@ def _digest(pieces: Iterable[bytes]) -> str:
 def _started(
     config: Config, weights: Weights, family: Family, prompt: Prompt, longest: int, folder: Path
 ) -> Iterator[tuple[Policy, Engine]]:
-    policy = Policy(family)
-    if weights.tune:
-        weights.tune(policy, weights.path)
-    log = folder / (f"engine-{ranks.rank()}.log" if ranks.rank() else "engine.log")
-    with torch.no_grad(), closing(make_engine(policy, config, longest, log)) as engine:
-        if weights.tune or config.rollout.url:
-            engine.sync()
-        if engine.has_own_weights:
-            _require_agreement(policy, engine, prompt, config)
-        yield policy, engine
+    with open_player(config, family) as player, torch.no_grad():
+        policy = Policy(family)
+        if weights.tune:
+            weights.tune(policy, weights.path)
+        with closing(make_engine(policy, config, longest, folder, player)) as engine:
+            if weights.tune or config.rollout.url:
+                engine.sync()
+            if engine.has_own_weights:
+                _require_agreement(policy, engine, prompt, config)
+            yield policy, engine
 
 
 def _require_agreement(policy: Policy, engine: Engine, prompt: Prompt, config: Config) -> None:
     """Or an engine that passed over the weights that it was sent would score another model."""
     short = Sampling(samples=8, max_new_tokens=min(16, config.eval.max_new_tokens), temperature=1.0)
-    groups = engine.sample([prompt], [0], short)
-    sampled = torch.tensor([value for own in groups[0].completions for value in own.logprobs])
+    groups = by_state(engine.sample([prompt], [0], short))
+    sampled = torch.tensor([value for own in completions_of(groups) for value in own.logprobs])
     gap = max(ranks.gather(float((policy(groups).logprobs.cpu() - sampled).abs().mean())))
     if not gap <= (bound := config.rollout.max_logprob_gap or GAP_BOUNDS[policy.dtype]):
         raise RunError(

@@ -1,7 +1,8 @@
 """The vocabulary of a run. A `Group` holds one `Prompt` and its `Completion`s from the data set to the loss."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 from easydict import EasyDict
@@ -38,6 +39,17 @@ class Prompt:
     features: list[Tensor] | None = None  # a frozen encoder's output, kept for as long as the prompt lives
     index: int = -1  # its row in the data set, from which another rank can build it again
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another rank has another device."""
+        return vars(self) | {"features": None}
+
+
+@dataclass(eq=False)
+class Task(Prompt):
+    """A row that an agent's environment is reset with. It has no tokens."""
+
+    base: Path = Path()  # where the relative paths of its observations start
+
 
 @dataclass(eq=False)
 class Completion:
@@ -50,6 +62,34 @@ class Completion:
     advantage: float = 0.0  # the mean of its tokens', for the log
     per_token: dict[str, Tensor] = field(default_factory=dict)  # what the loss needs, each [tokens] on the host
     weight: float = 0.0  # of each of its tokens in its update's loss
+    trains: bool = True  # false if it is only there for its state's value
+
+
+class Turn(NamedTuple):
+    state: Prompt
+    action: Completion
+
+
+@dataclass(eq=False)
+class Episode(Completion):
+    """An agent's completion: the tokens of all its actions, and the text of the last."""
+
+    turns: list[Turn] = field(default_factory=list)
+    outcome: float = 0.0  # the sum of the environment's rewards
+    fault: str | None = None  # why it was lost
+
+    @classmethod
+    def of(cls, turns: list[Turn], reward: float | None) -> Self:
+        episode = cls([], reward=reward)
+        for turn in turns:
+            episode.add(turn)
+        return episode
+
+    def add(self, turn: Turn) -> None:
+        self.turns.append(turn)
+        self.token_ids += turn.action.token_ids
+        self.logprobs += turn.action.logprobs
+        self.text, self.truncated = turn.action.text, self.truncated or turn.action.truncated
 
 
 @dataclass(eq=False)
@@ -61,3 +101,21 @@ class Group:
 
 def completions_of(groups: list[Group]) -> list[Completion]:
     return [completion for group in groups for completion in group.completions]
+
+
+def episodes_of(groups: list[Group]) -> list[Episode]:
+    return [own for own in completions_of(groups) if isinstance(own, Episode)]
+
+
+def actions_of(completion: Completion) -> list[Completion]:
+    return [turn.action for turn in completion.turns] if isinstance(completion, Episode) else [completion]
+
+
+def by_state(groups: list[Group]) -> list[Group]:
+    """What the model sees. A group of episodes becomes a group for each state, with the actions taken in it."""
+    states: dict[Prompt, Group] = {}
+    for group in groups:
+        for own in group.completions:
+            for state, action in own.turns if isinstance(own, Episode) else [(group.prompt, own)]:
+                states.setdefault(state, Group(state, [], group.rank)).completions.append(action)
+    return list(states.values())

@@ -19,7 +19,7 @@ def load_function(spec: str, role: str) -> Callable[..., Any]:
     members = vars(_import(Path(file).expanduser(), role))
     functions: dict[str, Callable[..., Any]] = {key: value for key, value in members.items() if callable(value)}
     if name not in functions:
-        raise UserError(f"{file} has no function '{name}'. {suggestion(name, functions) if functions else ''}")
+        raise UserError(f"{file} has no function or class '{name}'. {suggestion(name, functions) if functions else ''}")
     return functions[name]
 
 

@@ -1,6 +1,13 @@
+import json
 import os
 import random
+import shutil
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -80,3 +87,37 @@ def smolvlm(tmp_path_factory):
     except UserError as error:
         pytest.skip(f"needs SmolVLM's processor from the hub: {error}")
     return tiny_families.write_smolvlm(real_files, tmp_path_factory.mktemp("smolvlm"))
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Set its `answer` to a function from a request's body to a reply, or to a status, a reply and headers."""
+    monkeypatch.setattr("lightrft.client._FIRST_PAUSE", 0.01)
+    state = SimpleNamespace(requests=[])
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            key = self.headers["Authorization"]
+            state.requests.append(SimpleNamespace(path=self.path, key=key, body=body, time=time.monotonic()))
+            answer = state.answer(body)
+            status, reply, headers = answer if isinstance(answer, tuple) else (200, answer, {})
+            with suppress(ConnectionError):  # the client has stopped waiting
+                self.send_response_only(status)
+                for header in headers.items():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(json.dumps(reply).encode())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
+        threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
+        state.url = f"http://127.0.0.1:{listener.server_port}/v1/"
+        yield state
+        listener.shutdown()
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """CI has it, so there its absence is a failure."""
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        (pytest.fail if os.environ.get("LIGHTRFT_TEST_BROWSER") else pytest.skip)("needs chromium and chromedriver")

@@ -1,7 +1,9 @@
 """Rows, policies and runs, in a line each."""
 
 import json
+import os
 import runpy
+import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -171,3 +173,21 @@ def run_command(*arguments):
 
 def run_tool(name, *arguments):
     return _exit_code(lambda: runpy.run_path(str(ROOT / "data_tools" / f"{name}.py"), run_name="__main__"), arguments)
+
+
+def assert_same_end(run, whole):
+    untimed = [[{k: v for k, v in line.items() if "second" not in k} for line in read_log(own)] for own in (run, whole)]
+    assert untimed[0] == untimed[1]
+    assert read_log(run, "samples") == read_log(whole, "samples")
+    for folder in ("model", max(whole.glob("checkpoints/step-*")).relative_to(whole)):
+        torch.testing.assert_close(read_weights(run / folder), read_weights(whole / folder), atol=0, rtol=0)
+
+
+def chat_reply(text, finish_reason="stop"):
+    return {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}]}
+
+
+def run_script(script, *arguments, cwd, **variables):
+    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    environment = os.environ | {"PATH": path} | {name: str(value) for name, value in variables.items()}
+    return subprocess.run([script, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True)

@@ -9,7 +9,7 @@ from helpers import audio_rows, first_gradient, read_log, read_weights, small_co
 import lightrft
 from lightrft import UserError
 from lightrft.algorithms.algorithm import Algorithm
-from lightrft.config.presets import PRESETS
+from lightrft.config.presets import SINGLE_TURN
 from lightrft.models.policy import Policy
 from lightrft.rollout.builtin import BuiltinEngine
 from lightrft.types import completions_of
@@ -38,7 +38,7 @@ def unequal_lengths(monkeypatch):
     monkeypatch.setattr(BuiltinEngine, "sample", cut)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", SINGLE_TURN)
 def test_a_presets_gradient_does_not_depend_on_the_micro_batches(audio_model, tmp_path, unequal_lengths, name):
     settings = [f"algorithm.name={name}", "rollout.max_new_tokens=20", "model.train=projector,language"]
     found = []
@@ -50,7 +50,7 @@ def test_a_presets_gradient_does_not_depend_on_the_micro_batches(audio_model, tm
     assert sum(own.square().sum() for own in found[0].values()) > 0.01
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", SINGLE_TURN)
 def test_a_failing_reward_is_counted_and_trains_nothing(audio_model, tmp_path, name):
     outcomes = iter([None, math.nan, 1, 2, math.inf, "raise", 3, 5] * 9)
     run = train(audio_model, tmp_path, f"algorithm.name={name}", reward=lambda *_: next(outcomes) + 0)
@@ -60,7 +60,7 @@ def test_a_failing_reward_is_counted_and_trains_nothing(audio_model, tmp_path, n
         assert [own["advantage"] != 0 for own in group["completions"]] == [False, False, True, True]
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", SINGLE_TURN)
 def test_a_group_of_one_is_refused_where_there_is_no_other_baseline(audio_model, tmp_path, name):
     settings = f"algorithm.name={name}", "rollout.samples=1", "train.steps=1"
     if name in ("ppo", "reinforce_pp"):
@@ -70,7 +70,7 @@ def test_a_group_of_one_is_refused_where_there_is_no_other_baseline(audio_model,
             train(audio_model, tmp_path, *settings)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", SINGLE_TURN)
 def test_a_missing_column_is_named_before_weights_load(audio_model, tmp_path, no_weights, name):
     def by_speaker(completion, row):
         return row["speaker"]

@@ -11,7 +11,7 @@ import threading
 
 import pytest
 import torch
-from helpers import audio_rows, read_log, read_weights, run_command, small_config, varied
+from helpers import assert_same_end, audio_rows, read_log, read_weights, run_command, small_config, varied
 
 import lightrft
 from lightrft import RunError
@@ -30,14 +30,6 @@ def train(model, output, *overrides, reward=varied, **options):
 
 def names(run):
     return sorted(folder.name for folder in (run / "checkpoints").iterdir())
-
-
-def assert_same_end(run, whole):
-    untimed = [[{k: v for k, v in line.items() if "second" not in k} for line in read_log(own)] for own in (run, whole)]
-    assert untimed[0] == untimed[1]
-    assert read_log(run, "samples") == read_log(whole, "samples")
-    for folder in ("model", f"checkpoints/{names(whole)[-1]}"):
-        torch.testing.assert_close(read_weights(run / folder), read_weights(whole / folder), atol=0, rtol=0)
 
 
 def train_until_killed(model, output, settings, seed):

@@ -9,7 +9,7 @@ from lightrft import Config
 from lightrft.algorithms import advantages, aggregation, kl, losses
 from lightrft.algorithms.algorithm import Algorithm
 from lightrft.algorithms.losses import Bounds
-from lightrft.config.presets import PRESETS
+from lightrft.config.presets import SINGLE_TURN
 
 LN = math.log
 
@@ -182,7 +182,7 @@ def test_the_value_loss_and_explained_variance():
     assert advantages.explained_variance(torch.tensor([0.0, 1]), torch.ones(2)) is None
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", SINGLE_TURN)
 def test_equal_rewards_push_nothing_and_one_odd_reward_a_bounded_amount(name):
     def found(rewards):
         own = completions(*[{"old": [-1], "reference": [-1], "values": [0.25]}] * 8)
@@ -198,7 +198,7 @@ def test_equal_rewards_push_nothing_and_one_odd_reward_a_bounded_amount(name):
 
 @pytest.mark.parametrize("advantage", [-1.0, 0.0, 1.0])
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", SINGLE_TURN)
 def test_log_ratios_of_a_hundred_stay_finite_on_real_and_masked_tokens(name, estimator, advantage):
     kl_settings = f"algorithm.kl={{coef: 0.1, place: loss, estimator: {estimator}}}"
     chosen = algorithm(f"algorithm.name={name}", kl_settings, "algorithm.entropy.top_share=0.5")

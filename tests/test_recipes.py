@@ -1,14 +1,12 @@
 """Every shipped config and launcher, for a step on a tiny model. A new one is picked up by its place."""
 
-import os
 import re
-import subprocess
 import sys
 
 import pytest
 import soundfile
 import tiny
-from helpers import ROOT, noise, read_log, run_command
+from helpers import ROOT, noise, read_log, run_command, run_script
 from media import picture, video
 
 from lightrft import Config
@@ -27,18 +25,15 @@ STAND_INS = {
     "SmolVLM": "smolvlm",
     "Qwen2.5-1.5B": "text_model",
     "Distill-Qwen": "text_model",
+    "SmolLM2": "text_model",
 }
 SMALL = ["train.steps=1", "train.epochs=null", "rollout.prompts=2", "rollout.max_new_tokens=3", "eval.max_new_tokens=3"]
 
 
-def run_script(script, *arguments, cwd, **variables):
-    path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
-    environment = os.environ | {"PATH": path} | {name: str(value) for name, value in variables.items()}
-    return subprocess.run([script, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True)
-
-
 @pytest.mark.parametrize(
-    "path", [own for own in CONFIGS if not Config.load(own).reward_settings.model], ids=lambda path: path.stem
+    "path",
+    [own for own in CONFIGS if not ((c := Config.load(own)).reward_settings.model or c.agent)],
+    ids=lambda path: path.stem,
 )
 def test_a_shipped_config_trains_a_step(path, request, tmp_path):
     config = Config.load(path)

@@ -4,12 +4,9 @@ import json
 import socket
 import threading
 import time
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
-from helpers import read_log, small_config
+from helpers import chat_reply, read_log, small_config
 from scored import group_of, make_rewards, rewards_of
 
 import lightrft
@@ -20,36 +17,9 @@ KEY = "a-made-up-key"
 JUDGE = {"model": "wise", "template": "{{ prompt }} Right: {{ answer }}. Given: {{ completion }}"}
 
 
-@pytest.fixture
-def server(monkeypatch):
-    """Set its `answer` to a function from a request's body to a reply, or to a status, a reply and headers."""
-    monkeypatch.setattr("lightrft.client._FIRST_PAUSE", 0.01)
+@pytest.fixture(autouse=True)
+def _key(monkeypatch):
     monkeypatch.setenv("REWARD_KEY", KEY)
-    state = SimpleNamespace(requests=[])
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            key = self.headers["Authorization"]
-            state.requests.append(SimpleNamespace(path=self.path, key=key, body=body, time=time.monotonic()))
-            answer = state.answer(body)
-            status, reply, headers = answer if isinstance(answer, tuple) else (200, answer, {})
-            with suppress(ConnectionError):  # the client has stopped waiting
-                self.send_response_only(status)
-                for header in headers.items():
-                    self.send_header(*header)
-                self.end_headers()
-                self.wfile.write(json.dumps(reply).encode())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listener:
-        threading.Thread(target=listener.serve_forever, args=(0.01,)).start()
-        state.url = f"http://127.0.0.1:{listener.server_port}/v1/"
-        yield state
-        listener.shutdown()
-
-
-def chat_reply(text, finish_reason="stop"):
-    return {"choices": [{"message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}]}
 
 
 def test_requests_run_side_by_side_and_keep_their_order(server):

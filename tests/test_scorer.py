@@ -28,7 +28,7 @@ from stock import Stock
 
 import lightrft
 from lightrft import UserError
-from lightrft.config.presets import PRESETS
+from lightrft.config.presets import SINGLE_TURN
 from lightrft.models.scorer import HEAD_FILE, Scorer
 from lightrft.rewards.scoring import Rewards
 from lightrft.types import Completion, Group
@@ -89,7 +89,7 @@ def test_in_its_warm_up_only_the_critic_learns(audio_model, tmp_path):
     torch.testing.assert_close(read_weights(tmp_path / "out"), read_weights(audio_model), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", SINGLE_TURN)
 def test_every_preset_trains_on_pictures(smolvlm, tmp_path, name):
     processor = "model.processor={do_image_splitting: false, max_image_size: {longest_edge: 64}}"
     config = small_config(smolvlm, tmp_path, f"algorithm.name={name}", processor, "train.steps=1", "model.lora.rank=2")

@@ -41,6 +41,15 @@ def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
     return discounted_sums(rewards + gamma * following - values, gamma * lam)
 
 
+def mixed(values: Tensor, outcome: float, lam: float) -> Tensor:
+    """WebRL's `lam (r + V(s') - V(s)) + (1 - lam) (R - V(s))`, from the `values` [turns] of an episode's states.
+
+    The only reward is the outcome R, after the last turn.
+    """
+    following = torch.cat([values[1:], values.new_full([1], outcome)])
+    return lam * (following - values) + (1 - lam) * (outcome - values)
+
+
 def overlong_penalty(lengths: Tensor, limit: int, buffer: int) -> Tensor:
     """DAPO's: 0 up to `limit - buffer` tokens, and from there a straight line to 1 at `limit`."""
     return ((lengths.double() - (limit - buffer)) / buffer).clamp(0, 1)

@@ -26,9 +26,9 @@ _ARGUMENTS = {
 }
 _BUILT_IN: dict[str, dict[str, Part]] = {
     "advantage": {own.__name__: own for own in (advantages.group_norm, advantages.group_mean, advantages.rloo)}
-    # These three go on token by token.
-    | {"reinforce": torch.clone, "reinforce_baseline": advantages.group_mean, "gae": torch.clone},
-    "loss": {own.__name__: own for own in (losses.clip, losses.gspo, losses.gmpo, losses.cispo, losses.cpgd)},
+    # These go on token by token, or turn by turn.
+    | {"reinforce": torch.clone, "reinforce_baseline": advantages.group_mean, "gae": torch.clone, "webrl": torch.clone},
+    "loss": {name: getattr(losses, name) for name in ("clip", "gspo", "gmpo", "cispo", "cpgd", "webrl")},
     "aggregation": {o.__name__: o for o in (aggregation.sequence_mean, aggregation.token_mean, aggregation.constant)},
     "kl": {own.__name__: own for own in (kl.k1, kl.k2, kl.k3)},
     "filter": {"all": lambda rewards: True, "mixed": advantages.is_mixed},
@@ -36,7 +36,7 @@ _BUILT_IN: dict[str, dict[str, Part]] = {
 
 
 class Algorithm:
-    def __init__(self, config: Config, parts: Mapping[str, Part] | None = None) -> None:
+    def __init__(self, config: Config, parts: Mapping[str, Part] | None = None, is_float32: bool = True) -> None:
         """`parts` replace the config's, by the keys of `_ARGUMENTS`."""
         config, parts = config.model_copy(deep=True), dict(parts or {})
         for role, function in parts.items():
@@ -49,14 +49,15 @@ class Algorithm:
         self.max_new_tokens, self.importance_level = config.rollout.max_new_tokens, importance_level(config)
         names = {role: getattr(self.preset, "kl_estimator" if role == "kl" else role) for role in _ARGUMENTS}
         self.parts = {role: _own(role, parts[role]) if role in parts else _find(role, names[role]) for role in names}
-        drift = self.settings.drift
-        self.bounds = losses.Bounds(
-            self.preset.clip_low, self.preset.clip_high, self.settings.clip.dual, drift.coef, drift.cap
-        )
+        clip = self.preset.clip_low, self.preset.clip_high, self.settings.clip.dual
+        self.bounds = losses.Bounds(*clip, self.settings.drift.coef, self.settings.drift.cap, self.settings.webrl.beta)
+        self.success = config.agent.success if config.agent else math.nan
         self.kl_coef = self.preset.kl_coef  # the only state: `adapt_kl` moves it
-        self.has_critic = self.preset.advantage == "gae"
+        self.is_webrl = self.preset.advantage == "webrl"
+        self.has_critic = self.is_webrl or self.preset.advantage == "gae"
         self.has_kl_in_reward = bool(self.kl_coef) and self.preset.kl_place == "reward"
-        self.trusts_sampler = config.rollout.is_on_policy  # its log-probs then stand for the old policy's
+        # Its log-probs then stand for the old policy's.
+        self.trusts_sampler = config.rollout.is_on_policy and is_float32
 
     @property
     def needs_old(self) -> bool:
@@ -91,6 +92,23 @@ class Algorithm:
         rewards = rewards - self.preset.overlong_factor * penalty
         rewards = advantages.group_norm(rewards) if settings.reward.normalize else rewards
         return rewards.clamp(-bound, bound) if (bound := settings.reward.clip) else rewards
+
+    def add_turn_advantages(self, rewards: Tensor, episodes: list[list[Tokens]]) -> None:
+        """`add_advantages` for completions of several turns each, which count as if their tokens had come in one."""
+        if self.is_webrl:
+            for turns, outcome in zip(episodes, (rewards >= self.success).double().tolist(), strict=True):
+                values = torch.stack([own["values"][0] for own in turns]).sigmoid()
+                found = advantages.mixed(values, outcome, self.settings.webrl.lam)
+                for own, value, advantage in zip(turns, values.tolist(), found.tolist(), strict=True):
+                    constants = {"values": value, "advantages": advantage, "returns": outcome}
+                    own |= {name: torch.full_like(own["sampled"], constant) for name, constant in constants.items()}
+            return
+        joined = [{name: torch.cat([own[name] for own in turns]) for name in turns[0]} for turns in episodes]
+        self.add_advantages(rewards, joined)
+        for turns, whole in zip(episodes, joined, strict=True):
+            for name, column in whole.items():
+                for own, part in zip(turns, column.split([len(own["sampled"]) for own in turns]), strict=True):
+                    own[name] = part
 
     def add_advantages(self, rewards: Tensor, completions: list[Tokens]) -> None:
         """Give one group's completions their `advantages`, and under a critic their `returns`."""
@@ -139,6 +157,11 @@ class Algorithm:
         loss = loss * losses.importance_weights(stale, lengths, self.importance_level, settings.importance.cap)
         measured = {"kl": divergence, "entropy": entropy, "clipped": clipped, "logprob_gap": stale.abs()}
         return loss, measured | {"update_kl": kl.k3(old, logprobs)}
+
+    def value_losses(self, values: Tensor, known: Tokens, lengths: Tensor) -> Tensor:
+        if self.is_webrl:
+            return losses.outcome_loss(values, known["returns"], lengths)
+        return losses.value_loss(values, known["values"], known["returns"], self.settings.critic.clip)
 
 
 def _find(role: str, name: str) -> Part:

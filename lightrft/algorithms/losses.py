@@ -18,6 +18,7 @@ class Bounds(NamedTuple):
     dual: float | None = None
     drift_coef: float = 0.1
     drift_cap: float = 2.0
+    beta: float = 0.1
 
 
 def safe_exp(log_ratio: Tensor) -> Tensor:
@@ -57,6 +58,12 @@ def cpgd(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, bou
     return -advantages * bounded + bounds.drift_coef * drift, clipped
 
 
+def webrl(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
+    """`(beta log ratio - A)^2` of a whole action, on each of its tokens. The old policy is the last phase's."""
+    log_ratio = _sums(logprobs - old, lengths).repeat_interleave(lengths)
+    return (bounds.beta * log_ratio - advantages).square(), torch.zeros_like(old)
+
+
 def _clipped(ratio: Tensor, advantages: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
     raised, lowered = ratio.clamp(max=1 + bounds.high), ratio.clamp(1 - bounds.low, bounds.dual)
     bounded = torch.where(advantages > 0, raised, lowered)
@@ -81,6 +88,12 @@ def value_loss(values: Tensor, old: Tensor, returns: Tensor, bound: float | None
     """Half the squared error, or that of the value clipped near its old one where that is larger."""
     bounded = values if bound is None else values.clamp(old - bound, old + bound)
     return torch.maximum((values - returns).square(), (bounded - returns).square()) / 2
+
+
+def outcome_loss(logits: Tensor, outcomes: Tensor, lengths: Tensor) -> Tensor:
+    """WebRL's critic: the cross-entropy of a state's value, which is that before its action's first token."""
+    of_states = logits[lengths.cumsum(0) - lengths].repeat_interleave(lengths)
+    return torch.nn.functional.binary_cross_entropy_with_logits(of_states, outcomes, reduction="none")
 
 
 def importance_weights(log_ratio: Tensor, lengths: Tensor, level: str, cap: float) -> Tensor:

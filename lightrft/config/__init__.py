@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from lightrft.config.agent import AgentConfig
 from lightrft.config.algorithm import AlgorithmConfig, ImportanceConfig
 from lightrft.config.data import DataConfig
 from lightrft.config.evaluation import EvalConfig
@@ -23,6 +24,7 @@ class Config(Section):
     reward_settings: RewardSettings = RewardSettings()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     rollout: RolloutConfig = RolloutConfig()
+    agent: AgentConfig | None = Field(None, description="Train on [episodes of an environment](agents.md).")
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     output: str = Field("runs/default", min_length=1, description="The run folder.")
@@ -33,6 +35,10 @@ class Config(Section):
             raise ValueError("train.save_every must be a multiple of rollout.sync_every, so that a resume is exact")
         if importance_level(self) == "none" and self.algorithm.importance.cap != ImportanceConfig().cap:
             raise ValueError("algorithm.importance.cap has no effect here. Set its level to token or sequence")
+        if self.agent and (self.rollout.sync_every > 1 or self.rollout.overlap):
+            raise ValueError("an agent plays with the newest weights. Remove rollout.sync_every and rollout.overlap")
+        if self.agent and self.data.template:
+            raise ValueError("data.template has no effect on an agent, whose environment writes the prompts")
         return self
 
     @classmethod

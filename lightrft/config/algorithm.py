@@ -7,8 +7,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from lightrft.settings import Section, Share
 
 Name = Literal[
-    "grpo", "dr_grpo", "dapo", "gspo", "gmpo", "cispo", "cpgd", "rloo", "reinforce_pp", "reinforce_pp_baseline", "ppo"
-]
+    "grpo", "dr_grpo", "dapo", "gspo", "gmpo", "cispo", "cpgd", "rloo", "reinforce_pp", "reinforce_pp_baseline", "ppo",
+    "webrl",
+]  # fmt: skip
 
 
 class KLConfig(Section):
@@ -55,6 +56,11 @@ class CriticConfig(Section):
     lam: float = Field(0.95, ge=0, le=1, description="GAE's lambda.")
 
 
+class WebRLConfig(Section):
+    beta: PositiveFloat = Field(0.1, description="An action's log-prob may move by its advantage / beta in a phase.")
+    lam: float = Field(0.5, ge=0, le=1, description="The advantage's weight on the next state, against the outcome.")
+
+
 class ImportanceConfig(Section):
     level: Literal["auto", "token", "sequence", "none"] = Field(
         "auto",
@@ -66,9 +72,9 @@ class ImportanceConfig(Section):
 class AlgorithmConfig(Section):
     name: Name = Field("grpo", description="The [preset](algorithms.md), which fills the keys here that are null.")
     advantage: str | None = Field(
-        None, description="group_norm, group_mean, rloo, reinforce, reinforce_baseline, gae or file.py:function."
+        None, description="group_norm, group_mean, rloo, reinforce, reinforce_baseline, gae, webrl or file.py:function."
     )
-    loss: str | None = Field(None, description="clip, gspo, gmpo, cispo, cpgd or file.py:function.")
+    loss: str | None = Field(None, description="clip, gspo, gmpo, cispo, cpgd, webrl or file.py:function.")
     aggregation: str | None = Field(None, description="sequence_mean, token_mean, constant or file.py:function.")
     filter: str | None = Field(None, description="The groups that train: all, mixed or file.py:function.")
     max_refills: NonNegativeInt = Field(4, description="More batches that a step may sample for what is filtered out.")
@@ -84,4 +90,5 @@ class AlgorithmConfig(Section):
     reward: ShapingConfig = ShapingConfig()
     overlong: OverlongConfig = OverlongConfig()
     critic: CriticConfig = CriticConfig()
+    webrl: WebRLConfig = WebRLConfig()
     importance: ImportanceConfig = ImportanceConfig()

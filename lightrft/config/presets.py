@@ -49,7 +49,9 @@ PRESETS: dict[Name, Preset] = {
     "reinforce_pp": replace(_BY_TOKEN, advantage="reinforce"),
     "reinforce_pp_baseline": replace(_BY_TOKEN, advantage="reinforce_baseline"),
     "ppo": replace(_BY_TOKEN, advantage="gae", minibatches=2),
+    "webrl": Preset(advantage="webrl", loss="webrl", minibatches=4),
 }
+SINGLE_TURN = [name for name in PRESETS if name != "webrl"]
 
 
 def resolve(config: Config) -> Preset:
@@ -62,12 +64,13 @@ def resolve(config: Config) -> Preset:
 
 def check_algorithm(config: Config) -> None:
     settings, rollout, chosen = config.algorithm, config.rollout, resolve(config)
-    if rollout.samples < 2 and (chosen.advantage not in ("reinforce", "gae") or chosen.filter == "mixed"):
+    if rollout.samples < 2 and (chosen.advantage not in ("reinforce", "gae", "webrl") or chosen.filter == "mixed"):
         raise UserError(f"{settings.name} compares the completions of a group, so rollout.samples must be at least 2.")
     if chosen.minibatches > rollout.prompts:
         raise UserError("A mini-batch holds whole groups, so algorithm.minibatches cannot exceed rollout.prompts.")
     if (settings.overlong.buffer or 0) > rollout.max_new_tokens:
         raise UserError("algorithm.overlong.buffer cannot exceed rollout.max_new_tokens.")
+    _check_agent(config, chosen)
 
     if chosen.minibatches * settings.epochs == 1 and chosen.loss == PRESETS[settings.name].loss != "clip":
         warn(f"With one update a step the ratio is always 1, so {settings.name}'s loss is the plain policy gradient.")
@@ -77,6 +80,18 @@ def check_algorithm(config: Config) -> None:
             value, default = _value(settings, key), _value(defaults, key)
             if value not in (default, getattr(preset, key.replace(".", "_"), default)):
                 raise UserError(f"algorithm.{key} has no effect {why}.")
+
+
+def _check_agent(config: Config, chosen: Preset) -> None:
+    if not (agent := config.agent):
+        if chosen.advantage == "webrl":
+            raise UserError("webrl trains on the episodes of an environment. Set agent.environment.")
+        return
+    if agent.replay and not chosen.advantage == chosen.loss == "webrl":
+        raise UserError("agent.replay needs algorithm.name: webrl, whose loss holds for old episodes too.")
+    band = agent.curriculum and agent.curriculum.model_dump(include={"min_value", "max_value"}, exclude_defaults=True)
+    if band and chosen.advantage != "webrl":
+        raise UserError(f"agent.curriculum.{min(band)} has no effect without webrl's critic.")
 
 
 def _idle_keys(settings: AlgorithmConfig, chosen: Preset) -> dict[str, str | bool]:
@@ -89,12 +104,16 @@ def _idle_keys(settings: AlgorithmConfig, chosen: Preset) -> dict[str, str | boo
     return {
         "clip.low clip.high clip.dual drift.coef drift.cap kl.stop_at critic.clip": once,
         "loss": not is_own_loss and once,
-        "clip.low clip.high": is_own_loss and "on a loss of your own",
+        "clip.low clip.high": (is_own_loss or chosen.loss == "webrl") and "on this loss",
         "clip.dual": chosen.loss not in ("clip", "gspo") and "unless algorithm.loss is clip or gspo",
         "drift.coef drift.cap": chosen.loss != "cpgd" and "unless algorithm.loss is cpgd",
         "kl.estimator kl.place kl.target kl.refresh_every kl.clamp": not chosen.kl_coef and "while kl.coef is 0",
         "kl.horizon": not settings.kl.target and "without algorithm.kl.target",
-        "critic.lr critic.warmup_steps critic.clip critic.lam": chosen.advantage != "gae" and "without ppo's critic",
+        "critic.lr critic.warmup_steps": chosen.advantage not in ("gae", "webrl") and "without a critic",
+        "critic.clip critic.lam": chosen.advantage != "gae" and "without ppo's critic",
+        "webrl.lam": chosen.advantage != "webrl" and "unless algorithm.advantage is webrl",
+        "webrl.beta": chosen.loss != "webrl" and "unless algorithm.loss is webrl",
+        "reward.clip reward.normalize overlong.factor kl.place": chosen.advantage == "webrl" and "on webrl's 0 or 1",
         "gamma": not chosen.is_by_token and "unless algorithm.advantage is reinforce, reinforce_baseline or gae",
         "max_refills": chosen.filter == "all" and "without algorithm.filter",
         "overlong.buffer": not chosen.overlong_factor and "while algorithm.overlong.factor is 0",

@@ -66,7 +66,8 @@ def _survey_rows(
 def _examine(dataset: Dataset, index: int, row_check: RowCheck) -> tuple[float, ...]:
     """The row's `RECORD`, after its key."""
     prompt = dataset.prompt(index)
-    check_no_media_is_passed_over(dataset, prompt)
+    if not dataset.holds_tasks:
+        check_no_media_is_passed_over(dataset, prompt)
     _check_length(prompt, dataset.settings.max_prompt_tokens)
     lengths, media = (len(prompt.token_ids), row_check(index, prompt) or 0), prompt.media
     content = digest([item.data for item in media]) if media else 0
@@ -96,7 +97,7 @@ def check_columns(dataset: Dataset) -> None:
     for ours, theirs in settings.columns.items():
         if theirs is not None and not _is_filled(dataset, path_to(theirs, stored)):
             raise UserError(f"data.columns.{ours} is '{theirs}', but {dataset.name} has no such column. {listing}")
-    if names and "prompt" not in names and settings.template is None:
+    if names and "prompt" not in names and settings.template is None and not dataset.holds_tasks:
         raise UserError(
             f"{dataset.name} has no 'prompt' column. Name yours in data.columns.prompt, or set data.template. {listing}"
         )

@@ -43,6 +43,8 @@ def source_names(source: Any, settings: DataConfig) -> list[str]:
 
 
 class Dataset:
+    holds_tasks = False
+
     def __init__(self, source: Any, name: str, settings: DataConfig, reader: Reader, held_out: bool = False) -> None:
         """`source` is rows, a name, `settings.train` or `settings.eval`. `held_out` prefers a test split."""
         self.settings, self.reader, names = settings, reader, source_names(source, settings)
@@ -108,29 +110,29 @@ class Dataset:
         return table.rows[at]
 
     def _decoded(self, index: int, row: Row) -> tuple[Row, list[Media]]:
-        return row, [self._decode(kind, source, self.place(index)[0].base) for kind, source in row.media]
+        return row, [decode(*item, self.place(index)[0].base, self.reader, self.settings) for item in row.media]
 
     def _prepared(self, index: int, row: Row, media: list[Media]) -> Prompt:
         text, token_ids, inputs = self.reader.prepare(row.messages, media)
         return Prompt(row.name(index), row.fields, row.messages, text, token_ids, media, inputs, index=index)
 
-    def _decode(self, kind: Kind, source: Any, base: Path) -> Media:
-        reader = self.reader
-        if kind not in reader.kinds:
-            raise UserError(
-                f"the row has {kind}, but this model reads only {', '.join(('text', *reader.kinds))}. "
-                f"data.columns.{kind}=null leaves that column out"
-            )
-        if kind == "image":
-            return load_image(source, base)
-        if kind == "audio":
-            return load_audio(source, base, reader.sample_rate, reader.longest_audio, self.settings.crop_audio)
-        # Twice the model's budget, so that its own processor still does the last resize.
-        video = load_video(source, base, self.settings.video, 2 * reader.frame_pixels)
-        if self.settings.video.sound:
-            try:
-                video.sound = self._decode("audio", source, base)
-            except UserError as error:
-                raise UserError(f"{error}, and data.video.sound is on") from None
-            video.cropped = video.sound.cropped
-        return video
+
+def decode(kind: Kind, source: Any, base: Path, reader: Reader, settings: DataConfig) -> Media:
+    if kind not in reader.kinds:
+        raise UserError(
+            f"the row has {kind}, but this model reads only {', '.join(('text', *reader.kinds))}. "
+            f"data.columns.{kind}=null leaves that column out"
+        )
+    if kind == "image":
+        return load_image(source, base)
+    if kind == "audio":
+        return load_audio(source, base, reader.sample_rate, reader.longest_audio, settings.crop_audio)
+    # Twice the model's budget, so that its own processor still does the last resize.
+    video = load_video(source, base, settings.video, 2 * reader.frame_pixels)
+    if settings.video.sound:
+        try:
+            video.sound = decode("audio", source, base, reader, settings)
+        except UserError as error:
+            raise UserError(f"{error}, and data.video.sound is on") from None
+        video.cropped = video.sound.cropped
+    return video

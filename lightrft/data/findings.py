@@ -41,6 +41,8 @@ class Findings:
         return "\n".join([f"{count} have problems:", *lines])
 
     def summary(self) -> str:
+        if self.dataset.holds_tasks:
+            return f"{self.dataset.name}: {len(self.usable):,} tasks"
         kinds = {kind: self.records[kind] > 0 for kind in KINDS}
         counts: dict[str, Any] = {kind: own.sum() for kind, own in kinds.items()}
         counts |= {"text alone": (~np.any(list(kinds.values()), 0)).sum()}
@@ -56,7 +58,7 @@ class Findings:
             yield f"seconds of sound a row: {_spread(heard['seconds'], '.2f')}; {heard['seconds'].sum() / 3600:.2f} h"
             rates = Counter(heard["rate"].tolist()).most_common()
             yield "stored at: " + ", ".join(f"{rate:,} Hz ({count:,})" for rate, count in rates)
-        if len(self.records):
+        if len(self.records) and not dataset.holds_tasks:
             yield f"prompt tokens, media expanded: {_spread(self.records['tokens'], ',.0f')}"
 
 

@@ -10,7 +10,7 @@ from lightrft.errors import UserError, suggestion
 from lightrft.folders import make_folder
 from lightrft.quickstart.audio import prepare_audio
 from lightrft.quickstart.vision import prepare_vision
-from lightrft.training.rl import run_rl
+from lightrft.training.rl_command import run_rl
 
 _TASKS = {"audio": prepare_audio, "vision": prepare_vision}
 _MARK = ".quickstart"

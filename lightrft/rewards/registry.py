@@ -52,12 +52,16 @@ def find_reward(spec: str | RewardFunction, config: Config) -> Reward:
         raise UserError(f"A reward should be a function or a name, not {spec!r}.")
     if spec in BUILT_IN:
         return BUILT_IN[spec]
+    if spec == "environment":
+        if not config.agent:
+            raise UserError("The reward 'environment' is an agent's. Set agent.environment.")
+        return Reward(spec, each_row(lambda _, row: row["outcome"]))
     if spec in WITH_SETTINGS:
         if (settings := getattr(config.reward_settings, spec)) is None:
             raise UserError(f"The reward '{spec}' needs its settings. Set reward_settings.{spec}.")
         return WITH_SETTINGS[spec](settings, config)
     if not names_a_file(spec):
-        hint = suggestion(spec, [*BUILT_IN, *WITH_SETTINGS])
+        hint = suggestion(spec, [*BUILT_IN, *WITH_SETTINGS, *["environment"] * bool(config.agent)])
         raise UserError(f"Unknown reward '{spec}'. {hint} Your own is file.py:function.")
     return _custom(spec.rpartition(":")[2], load_function(spec, "reward"))
 

@@ -10,10 +10,11 @@ from typing import Any
 from lightrft import ranks
 from lightrft.config import Config
 from lightrft.console import warn
+from lightrft.data.rows import text_of
 from lightrft.errors import UserError
 from lightrft.rewards.base import Failure, Reward
 from lightrft.rewards.registry import RewardFunction, find_reward
-from lightrft.types import Completion, Group, Prompt
+from lightrft.types import Completion, Episode, Group, Prompt, episodes_of
 
 RewardSpecs = Sequence[Any] | Mapping[Any, float] | RewardFunction | str
 _BROKEN_BATCHES = 3
@@ -22,6 +23,7 @@ _BROKEN_BATCHES = 3
 class Rewards:
     def __init__(self, specs: RewardSpecs, config: Config) -> None:
         specs = [specs] if callable(specs) or isinstance(specs, str) else specs
+        self.agent, specs = config.agent, specs or (["environment"] if config.agent else [])
         pairs = list(specs.items()) if isinstance(specs, Mapping) else [(spec, 1.0) for spec in specs]
         if not any(weight for _, weight in pairs):
             raise UserError("No reward has a weight. Set rewards, such as rewards: {choice: 1.0}.")
@@ -38,6 +40,7 @@ class Rewards:
         self._broken_batches: Counter[str] = Counter()
 
     def check_columns(self, columns: set[str], source: str) -> None:
+        columns = columns | ({"prompt", "outcome", "turns"} if self.agent else set())
         for reward in self.weights:
             if missing := [column for column in reward.columns if column not in columns]:
                 raise UserError(
@@ -55,10 +58,14 @@ class Rewards:
 
         `together` says that every rank is scoring its share of one batch now.
         """
+        if self.agent:
+            for lost in (episode for episode in episodes_of(groups) if episode.fault):
+                lost.rewards = dict.fromkeys(reward.name for reward in self.weights)
+            groups = [_last_turn(own, group) for group in groups for own in episodes_of([group]) if not own.fault]
         samples = [(group.prompt.id, own) for group in groups for own in group.completions]
         for reward in self.weights:
             failures = []
-            for (row, completion), score in zip(samples, reward.score(groups), strict=True):
+            for (row, completion), score in zip(samples, reward.score(groups) if groups else [], strict=True):
                 if isinstance(score, float) and not math.isfinite(score):
                     score = Failure(f"it returned {score}")
                 if isinstance(score, Failure):
@@ -83,7 +90,7 @@ class Rewards:
             shares = ranks.gather((failures, total))
             failures, total = [own for share, _ in shares for own in share], sum(count for _, count in shares)
         if together or ranks.count() == 1:  # one rank's share may be a single bad row
-            self._broken_batches[name] = self._broken_batches[name] + 1 if len(failures) == total else 0
+            self._broken_batches[name] = self._broken_batches[name] + 1 if 0 < len(failures) == total else 0
         if self._broken_batches[name] >= _BROKEN_BATCHES:
             raise UserError(
                 f"The reward '{name}' failed on every completion of {_BROKEN_BATCHES} batches in a row; {failures[0]}"
@@ -108,7 +115,22 @@ class Rewards:
                 metrics[f"reward_skips/{reward.name}"] = len(completions) - len(values)
             if reward.parse:
                 metrics.setdefault("accuracy", values.count(1) / len(values))  # what failed was not shown right
+        if self.agent:
+            episodes = [own for own in completions if isinstance(own, Episode)]
+            metrics["success"] = fmean(map(self.has_succeeded, episodes))
+            metrics["turns"] = fmean(len(own.turns) for own in episodes)
+            metrics["lost_episodes"] = sum(own.fault is not None for own in episodes)
         return metrics
+
+    def has_succeeded(self, episode: Completion) -> bool:
+        return self.agent is not None and episode.reward is not None and episode.reward >= self.agent.success
+
+
+def _last_turn(episode: Episode, group: Group) -> Group:
+    """What a reward sees of an episode: its last state and action, with the task and all the turns for a row."""
+    turns = [{"observation": text_of(state.messages[-1:]), "action": action.text} for state, action in episode.turns]
+    row = {"prompt": turns[0]["observation"]} | group.prompt.row | {"outcome": episode.outcome, "turns": turns}
+    return Group(replace(episode.turns[-1].state, row=row), [episode])
 
 
 def _mean(values: list[float | None]) -> float | None:

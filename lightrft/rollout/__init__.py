@@ -1,24 +1,40 @@
 """Engines, which sample completions."""
 
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
+from lightrft import ranks
 from lightrft.config import Config
 from lightrft.console import warn
+from lightrft.models.families.base import Family
 from lightrft.models.policy import Policy
 from lightrft.rollout.builtin import BuiltinEngine
-from lightrft.rollout.engine import Engine
+from lightrft.rollout.engine import Engine, text_of
+from lightrft.rollout.environments.episodes import EpisodeEngine, Player
 from lightrft.rollout.plain import PlainEngine
 from lightrft.rollout.sglang.engine import SGLangEngine
 from lightrft.rollout.vllm.local import LocalVLLM
 from lightrft.rollout.vllm.remote import RemoteVLLM
-from lightrft.types import Group, completions_of
+from lightrft.types import Episode, Group
 
 
-def make_engine(policy: Policy, config: Config, longest: int | None = None, log: Path | None = None) -> Engine:
-    """`longest` is the most tokens of a prompt with its completion, and `log` takes a child server's output."""
+def open_player(config: Config, family: Family) -> AbstractContextManager[Player | None]:
+    """An agent's environments, if the config has one."""
+    return closing(Player(config, family)) if config.agent else nullcontext()
+
+
+def make_engine(
+    policy: Policy, config: Config, longest: int | None = None, logs: Path | None = None, player: Player | None = None
+) -> Engine:
+    """`longest` is the most tokens of a prompt with its completion. A child server's output goes into `logs`."""
+    if player:  # its prompts are not known yet
+        limit = config.data.max_prompt_tokens
+        longest = limit and limit + max(config.rollout.max_new_tokens, config.eval.max_new_tokens)
+        return EpisodeEngine(make_engine(policy, config, longest, logs), player)
     rollout = config.rollout
     if rollout.engine == "sglang":
-        return SGLangEngine(policy, config, longest, log)
+        name = f"engine-{ranks.rank()}.log" if ranks.rank() else "engine.log"
+        return SGLangEngine(policy, config, longest, logs and logs / name)
     if rollout.engine == "vllm":
         return RemoteVLLM(policy, config) if rollout.url else LocalVLLM(policy, config, longest)
     if not policy.shares:
@@ -29,7 +45,6 @@ def make_engine(policy: Policy, config: Config, longest: int | None = None, log:
 
 
 def add_text(groups: list[Group], policy: Policy) -> None:
-    """Text is for rewards and people. The trainer scores the sampled ids and never tokenises it again."""
-    for completion in completions_of(groups):
-        ids = completion.token_ids if completion.truncated else completion.token_ids[:-1]
-        completion.text = policy.family.tokenizer.decode(ids, skip_special_tokens=True)
+    for group in groups:
+        for action in (own for own in group.completions if not isinstance(own, Episode)):
+            action.text = text_of(action, policy.family)

@@ -1,5 +1,6 @@
 """The built-in engine. It samples from the trainer's own weights, in waves that fit a budget for keys and values."""
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from lightrft.rollout.draw import sample_seeds
 from lightrft.rollout.engine import Engine
 from lightrft.rollout.lean_layers import lean_layers
 from lightrft.rollout.wave import Request, Wave
-from lightrft.types import Group, Prompt
+from lightrft.types import Completion, Group, Prompt
 
 _CPU_BUDGET_GB = 4.0
 _MOST_ROWS = 512  # bounds a step's logits, which the budget does not count
@@ -58,14 +59,17 @@ class BuiltinEngine(Engine):
                 f"One sample of {longest} tokens needs {longest * per_token / 2**30:.3g} GiB for its keys and values. "
                 "Raise rollout.kv_cache_gb, or lower max_new_tokens."
             )
-        requests = [Request(p, sample_seeds(seed, sampling.samples)) for p, seed in zip(prompts, seeds, strict=True)]
-        groups = {prompt: Group(prompt, []) for prompt in prompts}
-        for wave in plan_waves(requests, sampling.max_new_tokens, budget):
+        # A prompt that comes several times, as an agent's state does, is still computed once.
+        requests = {prompt: Request(prompt, []) for prompt in prompts}
+        for prompt, seed in zip(prompts, seeds, strict=True):
+            requests[prompt].seeds += sample_seeds(seed, sampling.samples)
+        drawn: dict[Prompt, deque[Completion]] = {prompt: deque() for prompt in prompts}
+        for wave in plan_waves(list(requests.values()), sampling.max_new_tokens, budget):
             with lean_layers(self.policy):
                 completions = iter(Wave(self.policy, wave, sampling).run(self.prefill_tokens))
             for request in wave:
-                groups[request.prompt].completions += [next(completions) for _ in request.seeds]
-        return list(groups.values())
+                drawn[request.prompt] += [next(completions) for _ in request.seeds]
+        return [Group(prompt, [drawn[prompt].popleft() for _ in range(sampling.samples)]) for prompt in prompts]
 
     def _budget_bytes(self) -> float:
         device = self.policy.device

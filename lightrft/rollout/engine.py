@@ -37,6 +37,13 @@ class Engine:
         """Stop all that the engine started."""
 
 
+def text_of(completion: Completion, family: Family) -> str:
+    """Text is for rewards, environments and people. The trainer scores the sampled ids."""
+    ids = completion.token_ids if completion.truncated else completion.token_ids[:-1]
+    text: str = family.tokenizer.decode(ids, skip_special_tokens=True)
+    return text
+
+
 def completion_from(token_ids: list[int], logprobs: list[float], family: Family, sampling: Sampling) -> Completion:
     """Another engine's sample, untouched. One that ended for any reason but ours would be trained on as if whole."""
     stops = [place + 1 for place, token in enumerate(token_ids) if token in family.stop_ids]

@@ -46,7 +46,7 @@ def balance(groups: list[Group], dataset: Dataset) -> None:
     """Give each rank about as many of these groups' tokens."""
     owners = even_out([size_of(group) for group in groups], [group.rank for group in groups], ranks.count())
     for group, owner in zip(groups, owners, strict=True):
-        if owner == ranks.rank() != group.rank:
+        if owner == ranks.rank() != group.rank and group.prompt.index >= 0:  # every rank has an agent's states whole
             group.prompt = dataset.prompt(group.prompt.index)
         group.rank = owner
 

@@ -11,9 +11,11 @@ from lightrft.console import say, warn
 from lightrft.data.check import columns_of
 from lightrft.data.dataset import Dataset
 from lightrft.data.findings import Findings, warn_of
+from lightrft.data.tasks import Tasks
 from lightrft.errors import UserError
 from lightrft.models.families.base import Family
 from lightrft.rewards.scoring import Rewards
+from lightrft.rollout import open_player
 from lightrft.rollout.support import check_engine
 from lightrft.training.memory import describe_memory
 from lightrft.training.parallel import check_sharding
@@ -26,6 +28,7 @@ from lightrft.training.preflight import (
 )
 from lightrft.training.reward_model import PreferenceTrainer
 from lightrft.training.sft import ReplyTrainer
+from lightrft.types import Prompt
 
 Report = dict[str, list[dict[str, Any]]]
 
@@ -54,14 +57,15 @@ def run_check(config: Config, as_json: bool) -> None:
 
 def _check_evaluation(config: Config, report: Report, as_json: bool) -> None:
     rewards, family = Rewards(config.rewards, config), open_family(config)
-    dataset = Dataset(config.data.eval, "data.eval", config.data, family, held_out=True)
+    dataset = (Tasks if config.agent else Dataset)(config.data.eval, "data.eval", config.data, family, held_out=True)
     say("Checking for `lightrft eval`, because the config has no data.train.")
-    _tell(survey_for_rewards(config, family, rewards, config.eval, dataset, None), family, report, as_json)
+    _tell(survey_for_rewards(config, family, rewards, config.eval, dataset, None), config, family, report, as_json)
     check_engine(config, family)
 
 
 def _check_training(config: Config, report: Report, as_json: bool) -> None:
-    algorithm, rewards = (Algorithm(config), Rewards(config.rewards, config)) if config.rewards else (None, None)
+    is_rl = config.rewards or config.agent
+    algorithm, rewards = (Algorithm(config), Rewards(config.rewards, config)) if is_rl else (None, None)
     family, dataset, eval_set = open_inputs(config, None, None)
     if rewards:
         say("Checking for `lightrft train`.")
@@ -72,7 +76,7 @@ def _check_training(config: Config, report: Report, as_json: bool) -> None:
         sets = survey_for_replies(
             kind.command, family, kind(config, family, dataset, eval_set).longest_reply, dataset, eval_set
         )
-    _tell(sets, family, report, as_json)
+    _tell(sets, config, family, report, as_json)
     say(describe_memory(config, family, algorithm))
     if not report["problems"]:
         require_gradient(config, dataset)
@@ -81,7 +85,7 @@ def _check_training(config: Config, report: Report, as_json: bool) -> None:
         check_engine(config, family)
 
 
-def _tell(sets: list[Findings], family: Family, report: Report, as_json: bool) -> None:
+def _tell(sets: list[Findings], config: Config, family: Family, report: Report, as_json: bool) -> None:
     for found in sets:
         say("\n  ".join([found.summary(), *found.details()]))
         report["rows"] += _rows(found, family) if as_json else []
@@ -91,8 +95,12 @@ def _tell(sets: list[Findings], family: Family, report: Report, as_json: bool) -
         if found.problems:
             warn(found.listing())
     warn_of(*sets)
-    if len(sets[0].usable):
-        say(f"The first prompt, as the model reads it:\n{sets[0].dataset.prompt(int(sets[0].usable[0])).text}")
+    for first in (sets[0].dataset.prompt(int(index)) for index in sets[0].usable[:1]):
+        with open_player(config, family) as player:
+            [state] = player.first_states([first], config.rollout.max_new_tokens) if player else [first]
+        if not isinstance(state, Prompt):
+            raise UserError(f"Task {first.id} does not start: {state.reason}")
+        say(f"The first prompt, as the model reads it:\n{state.text}")
 
 
 def _rows(found: Findings, family: Family) -> list[dict[str, Any]]:

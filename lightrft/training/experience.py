@@ -20,21 +20,26 @@ from lightrft.training.batches import balance, is_filler, own_packs
 from lightrft.training.learner import Learner
 from lightrft.training.optimizer import CRITIC
 from lightrft.training.stopwatch import Stopwatch
-from lightrft.types import Completion, Group, completions_of
+from lightrft.types import Completion, Group, actions_of, by_state, completions_of, episodes_of
 
 
 class ExperienceMaker:
     def __init__(self, config: Config, algorithm: Algorithm, learner: Learner, dataset: Dataset) -> None:
         self.config, self.algorithm, self.learner, self.dataset = config, algorithm, learner, dataset
-        algorithm.trusts_sampler &= learner.policy.dtype == torch.float32
-        self.policy = partial(learner.policy, temperature=config.rollout.temperature)
+        policy, critic = partial(learner.policy, temperature=config.rollout.temperature), learner.critic
+        # By the first of the columns that each gives.
+        self.passes: dict[str, tuple[list[str], Callable[[Pack], tuple[Tensor, ...]]]] = {
+            "reference": (["reference"], lambda pack: policy(pack)[:1]),
+            "old": (["old", "entropy"], policy),
+            "values": (["values"], lambda pack: (critic(pack),) if critic else ()),
+        }
         refreshes = bool(algorithm.settings.kl.refresh_every)
         self.reference = Reference(learner.policy, refreshes) if algorithm.kl_coef else None
 
     def minibatches(self, groups: list[Group], timed: Stopwatch) -> list[list[Group]]:
         """`groups` have their rewards. A completion whose reward failed is left out of the baseline and the loss."""
-        groups = _only(groups, lambda completion: completion.reward is not None)
-        if not groups:
+        rivals = only(groups, lambda completion: completion.reward is not None)
+        if not (groups := by_state(rivals)):
             return []
         count = min(self.algorithm.preset.minibatches, len(groups))
         parts = [groups[at * len(groups) // count : (at + 1) * len(groups) // count] for at in range(count)]
@@ -43,14 +48,17 @@ class ExperienceMaker:
                 balance(part, self.dataset)
         with timed("reference"):
             self._score(parts)
-        self._add_advantages(groups)
+        self._add_advantages(rivals)
 
         masks = self.algorithm.settings.mask_truncated
-        parts = list(filter(None, (_only(part, lambda own: not (masks and own.truncated)) for part in parts)))
+        parts = [only(part, lambda own: own.trains and not (masks and own.truncated)) for part in parts]
+        parts = list(filter(None, parts))
         if trained := [completion for part in parts for completion in completions_of(part)]:
             self.algorithm.finish_batch([completion.per_token for completion in trained])
         for completion in trained:
             completion.advantage = float(completion.per_token["advantages"].double().mean())
+        for episode in episodes_of(rivals):
+            episode.advantage = fmean(action.advantage for action in actions_of(episode))
         for completions in map(completions_of, parts):
             weights = self.algorithm.weights([len(completion.token_ids) for completion in completions])
             for completion, weight in zip(completions, weights, strict=True):
@@ -60,30 +68,35 @@ class ExperienceMaker:
             parts = [[group for group in part if _has_advantage(group)] or part[:1] for part in parts]
         with timed("reference"):
             for part in parts[1:] if not self.algorithm.needs_old else ():  # the first update's own pass is the old one
-                self._fill(part, ["old", "entropy"], self.policy)
+                self._fill(part, "old")
         return parts
+
+    def measure(self, groups: list[Group], column: str) -> list[Group]:
+        """Give groups that do not train their `old` log-probs or their `values`."""
+        balance(groups, self.dataset)
+        self._fill(groups, column)
+        return groups
 
     def _score(self, parts: list[list[Group]]) -> None:
         """Give each token what the reference, the policy and the critic say of it before any update.
 
         Each mini-batch is packed as its update will pack it, so that bfloat16 rounds both alike.
         """
-        algorithm, critic, policy = self.algorithm, self.learner.critic, self.policy
         if self.reference:
             with self.reference.active():
                 for part in parts:
-                    self._fill(part, ["reference"], lambda pack: policy(pack)[:1])
+                    self._fill(part, "reference")
         for part in parts:
             for completion in completions_of(part):
                 completion.per_token["sampled"] = torch.tensor(completion.logprobs)
-            if algorithm.needs_old:
-                self._fill(part, ["old", "entropy"], policy)
-            if critic:
-                self._fill(part, ["values"], lambda pack: (critic(pack),))
+            if self.algorithm.needs_old:
+                self._fill(part, "old")
+            if self.learner.critic:
+                self._fill(part, "values")
 
     @torch.no_grad()
-    def _fill(self, groups: list[Group], names: list[str], compute: Callable[[Pack], tuple[Tensor, ...]]) -> None:
-        optimizer = self.learner.optimizer
+    def _fill(self, groups: list[Group], column: str) -> None:
+        optimizer, (names, compute) = self.learner.optimizer, self.passes[column]
         places = {completion: at for at, completion in enumerate(completions_of(groups))}
         found: dict[int, np.ndarray] = {}
         for pack in own_packs(groups, self.config.train.micro_batch_tokens, optimizer.in_step):
@@ -97,10 +110,11 @@ class ExperienceMaker:
 
     def _add_advantages(self, groups: list[Group]) -> None:
         completions = completions_of(groups)
-        lengths = torch.tensor([len(completion.token_ids) for completion in completions])
+        lengths = torch.tensor([max(len(action.token_ids) for action in actions_of(own)) for own in completions])
         rewards = self.algorithm.shaped(rewards_of(completions), lengths)
         for group, own in zip(groups, rewards.split([len(group.completions) for group in groups]), strict=True):
-            self.algorithm.add_advantages(own, [completion.per_token for completion in group.completions])
+            turns = [[action.per_token for action in actions_of(completion)] for completion in group.completions]
+            self.algorithm.add_turn_advantages(own, turns)
 
 
 def rewards_of(completions: list[Completion]) -> Tensor:
@@ -109,7 +123,7 @@ def rewards_of(completions: list[Completion]) -> Tensor:
 
 def summarize(groups: list[Group]) -> dict[str, float | None]:
     metrics: dict[str, float | None] = {"flat_groups": fmean(not is_mixed(rewards_of(g.completions)) for g in groups)}
-    if valued := [own.per_token for own in completions_of(groups) if "returns" in own.per_token]:
+    if valued := [own.per_token for own in completions_of(by_state(groups)) if "returns" in own.per_token]:
         values, returns = (torch.cat([own[name] for own in valued]) for name in ("values", "returns"))
         metrics[f"{CRITIC}value"] = float(values.mean())
         metrics[f"{CRITIC}explained_variance"] = explained_variance(values, returns)
@@ -120,6 +134,6 @@ def _has_advantage(group: Group) -> bool:
     return any(completion.per_token["advantages"].any() for completion in group.completions)
 
 
-def _only(groups: list[Group], is_kept: Callable[[Completion], bool]) -> list[Group]:
+def only(groups: list[Group], is_kept: Callable[[Completion], bool]) -> list[Group]:
     narrowed = (replace(group, completions=list(filter(is_kept, group.completions))) for group in groups)
     return [group for group in narrowed if group.completions]

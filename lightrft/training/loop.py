@@ -108,12 +108,14 @@ def _due(step: int, every: int | None) -> bool:
 def _evaluate(trainer: Trainer, step: int) -> Metrics:
     metrics = trainer.evaluate(step)
     if metrics:
-        shown = [name for name in ("accuracy", "reward", "loss", "truncated") if metrics.get(name) is not None]
+        shown = [
+            name for name in ("success", "accuracy", "reward", "loss", "truncated") if metrics.get(name) is not None
+        ]
         say(f"Evaluation at step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
     return {f"eval/{name}": value for name, value in metrics.items()}
 
 
 def _status(metrics: Metrics) -> str:
-    names = ("reward", "kl") if "reward" in metrics else ("loss", "accuracy")
+    names = next(own for own in (["success"], ["reward", "kl"], ["loss", "accuracy"]) if own[0] in metrics)
     shown = [f"{name} {metrics[name]:.3f}" for name in names if metrics.get(name) is not None]
     return "  ".join([*shown, f"{metrics['tokens_per_second']:,.0f} tokens/s"])

@@ -14,6 +14,7 @@ from lightrft.data.catalog import has_splits
 from lightrft.data.check import check_columns, columns_of, survey
 from lightrft.data.dataset import Dataset, Rows, source_names
 from lightrft.data.findings import Findings
+from lightrft.data.tasks import Tasks
 from lightrft.errors import UserError
 from lightrft.models.families import load_family
 from lightrft.models.families.base import Family
@@ -40,8 +41,9 @@ def open_inputs(config: Config, rows: Rows | None, eval_rows: Rows | None) -> tu
     for key, among in (("split", names), ("subset", [name.partition("#")[0] for name in names + held_out])):
         if getattr(config.data, key) and not any(map(has_splits, among)):
             raise UserError(f"data.{key} has no effect, because it applies to no folder or hub data set. Remove it.")
-    eval_set = None if eval_source is None else Dataset(eval_source, "eval_dataset", config.data, family, held_out=True)
-    dataset = Dataset(source, "dataset", config.data, family)
+    kind = Tasks if config.agent else Dataset
+    eval_set = None if eval_source is None else kind(eval_source, "eval_dataset", config.data, family, held_out=True)
+    dataset = kind(source, "dataset", config.data, family)
     if eval_set and held_out:
         _require_own_split(dataset, eval_set)
     return family, dataset, eval_set
@@ -98,7 +100,7 @@ def survey_for_rewards(
     judge = config.reward_settings.model
     checks = [reward.name for reward in rewards.weights if reward.check_row]
     rules = checks, judge and _stamps(model_folder(judge.path)), config.rollout.engine, bool(config.rollout.url)
-    return [_survey(own, family, partial(new_tokens, most), (most, rules)) for own, most in sets]
+    return [_survey(own, family, partial(new_tokens, most), (most, rules, own.holds_tasks)) for own, most in sets]
 
 
 def survey_for_replies(
@@ -135,5 +137,5 @@ def _stamps(folder: Path) -> list[Any]:
 
 
 def require_gradient(config: Config, dataset: Dataset) -> None:
-    if "language" not in config.model.train and not dataset.has_media:
+    if "language" not in config.model.train and not (dataset.has_media or dataset.holds_tasks):
         raise UserError(f"model.train leaves out language and {dataset.name} has no media, so nothing would learn.")

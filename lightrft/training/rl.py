@@ -1,35 +1,23 @@
 """Reinforcement learning: prompts -> samples -> rewards -> advantages -> packs -> loss -> step."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from lightrft import ranks
-from lightrft.algorithms.algorithm import Algorithm, Part
-from lightrft.config import Config
+from lightrft.algorithms.algorithm import Algorithm
 from lightrft.console import warn
-from lightrft.data.dataset import Dataset, Rows
-from lightrft.data.findings import accept
+from lightrft.data.dataset import Dataset
 from lightrft.evaluation.sampling import evaluate
-from lightrft.models.scorer import HEAD_FILE
 from lightrft.models.shards import whole
-from lightrft.models.source import model_folder, weights_fingerprint
-from lightrft.rewards.scoring import Rewards, RewardSpecs
-from lightrft.rollout import add_text, make_engine
-from lightrft.rollout.support import check_engine
+from lightrft.rewards.scoring import Rewards
+from lightrft.rollout import add_text
 from lightrft.training.batches import shared
 from lightrft.training.checkpoint import read_state, read_tensors
 from lightrft.training.experience import ExperienceMaker, rewards_of, summarize
 from lightrft.training.guards import GapGuard
-from lightrft.training.learner import Learner, load_learner
-from lightrft.training.loop import run_training
+from lightrft.training.learner import Learner
 from lightrft.training.optimizer import CRITIC, Named, load_weights_into
-from lightrft.training.parallel import start_ranks
-from lightrft.training.preflight import open_inputs, revalidated, survey_for_rewards
 from lightrft.training.rollouts import Rollouts
 from lightrft.training.run_folder import RunFolder
 from lightrft.training.stopwatch import Stopwatch
@@ -57,9 +45,7 @@ class RLTrainer(Trainer):
         timed, algorithm = Stopwatch(self.learner.policy.device), self.algorithm
         self.batch = batch = self.rollouts.take(step, timed)
         sampled, kept, filtering = self._fill(step, self._rewarded(batch.groups, timed), timed)
-        minibatches = self.experience.minibatches(kept, timed)
-        with timed("update"):
-            metrics = update(self.learner, algorithm, minibatches, self.config)
+        metrics = self.learn(step, sampled, kept, timed)
         self.run.log_samples(step, kept or sampled)
 
         completions = completions_of(sampled)
@@ -79,6 +65,11 @@ class RLTrainer(Trainer):
             | counts
             | probe
         )
+
+    def learn(self, step: int, sampled: list[Group], kept: list[Group], timed: Stopwatch) -> Metrics:
+        minibatches = self.experience.minibatches(kept, timed)
+        with timed("update"):
+            return update(self.learner, self.algorithm, minibatches, self.config)
 
     def _rewarded(self, own: list[Group], timed: Stopwatch) -> list[Group]:
         """Every rank's groups, with their text and rewards."""
@@ -140,37 +131,3 @@ class RLTrainer(Trainer):
 
     def _policy_weights(self) -> dict[str, Tensor]:
         return {name: own for name, own in self.learner.optimizer.weights.items() if not name.startswith(CRITIC)}
-
-
-def run_rl(
-    config: Config,
-    rows: Rows | None = None,
-    eval_rows: Rows | None = None,
-    specs: RewardSpecs | None = None,
-    parts: Mapping[str, Part] | None = None,
-) -> Path:
-    start_ranks(config := revalidated(config))
-    algorithm = Algorithm(config, parts)
-    rewards = Rewards(config.rewards if specs is None else specs, config)
-    family, dataset, eval_set = open_inputs(config, rows, eval_rows)
-    check_engine(config, family)
-    accept(*(found := survey_for_rewards(config, family, rewards, config.rollout, dataset, eval_set)))
-    longest = max(own.longest for own in found)
-
-    @contextmanager
-    def trainer(run: RunFolder, steps: int) -> Iterator[RLTrainer]:
-        if algorithm.settings.critic.warmup_steps >= steps:
-            warn(f"The critic's warm-up fills all {steps} steps, so the policy will not change.")
-        log = f"engine-{ranks.rank()}.log" if ranks.rank() else "engine.log"
-        learner = load_learner(config, family, has_critic=algorithm.has_critic)
-        with closing(make_engine(learner.policy, config, longest, run.path / log)) as engine:
-            engine.sleep()
-            rollouts = Rollouts(config, dataset, learner, engine, steps)
-            yield RLTrainer(learner, algorithm, rollouts, rewards, run, eval_set)
-
-    weights = {reward.name: weight for reward, weight in rewards.weights.items()}
-    facts: dict[str, Any] = {"command": "train", "rewards": weights, "preset": asdict(algorithm.preset)}
-    if judge := config.reward_settings.model:
-        folder = model_folder(judge.path, weights=True)
-        facts["reward_model"] = weights_fingerprint(folder, HEAD_FILE)
-    return run_training(config, dataset, facts, trainer)

@@ -14,7 +14,7 @@ from lightrft.data.order import derive_seed, group_seeds
 from lightrft.rollout.engine import Engine
 from lightrft.training.learner import Learner
 from lightrft.training.stopwatch import Stopwatch
-from lightrft.types import Group, Prompt
+from lightrft.types import Group, Prompt, by_state, completions_of
 
 _PROBE_TOKENS = 16
 
@@ -81,9 +81,9 @@ class Rollouts:
         rollout = self.config.rollout
         short = rollout.model_copy(update={"samples": 2, "max_new_tokens": min(_PROBE_TOKENS, rollout.max_new_tokens)})
         with self.current(trained) as engine:
-            groups = engine.sample([prompt], [derive_seed("probe", trained)], short)
+            groups = by_state(engine.sample([prompt], [derive_seed("probe", trained)], short))
         self.engine.sleep()
-        sampled = torch.tensor([value for own in groups[0].completions for value in own.logprobs])
+        sampled = torch.tensor([value for own in completions_of(groups) for value in own.logprobs])
         scored = self.optimizer.forward(lambda: self.policy(groups, rollout.temperature).logprobs)
         return max(ranks.gather(float((scored.cpu() - sampled).abs().mean())))
 

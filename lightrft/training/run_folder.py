@@ -23,17 +23,20 @@ from lightrft.folders import flush, make_folder
 from lightrft.models.network import choose_hardware
 from lightrft.textfile import read_text
 from lightrft.training.checkpoint import list_checkpoints
-from lightrft.types import Group
+from lightrft.types import Completion, Episode, Group, Prompt
 
 FORMAT_VERSION = 1
 _LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl")
+_OURS = ("config.yaml", "model", "checkpoints", "replay", *_LOGS)
+_SAID = ("text", "token_ids", "logprobs", "truncated", "rewards", "advantage")
 _PACKAGES = ("lightrft", "torch", "transformers", "peft", "numpy", "soundfile", "soxr", "av", "pillow")
 # A resumed run must be the same run. Its length, rates, memory settings and evaluation may change.
 _FIXED_KEYS = (
     "model.path", "model.lora", "model.train", "model.processor", "data.video", "algorithm",
     "rollout.prompts", "rollout.samples", "rollout.temperature", "rollout.fire", "rollout.sync_every", "train.seed",
     "reward_settings.judge.model", "reward_settings.judge.template",
-    "reward_settings.judge.max_score",
+    "reward_settings.judge.max_score", "agent.options", "agent.max_turns", "agent.history", "agent.success",
+    "agent.replay",
 )  # fmt: skip
 
 
@@ -65,9 +68,7 @@ class RunFolder:
     def _refuse_other_runs(self) -> None:
         remedy = "Set output to another folder, or remove this one."
         if not (self.path / "environment.json").exists():
-            if taken := [
-                name for name in ("config.yaml", "model", "checkpoints", *_LOGS) if (self.path / name).exists()
-            ]:
+            if taken := [name for name in _OURS if (self.path / name).exists()]:
                 raise UserError(f"{self.path} holds a {taken[0]} that a run would overwrite. {remedy}")
         elif list_checkpoints(self.path):
             if changes := self._changes():
@@ -113,23 +114,8 @@ class RunFolder:
         self._append("metrics.jsonl", [{"step": step, **metrics}])
 
     def log_samples(self, step: int, groups: list[Group]) -> None:
-        fields = ("text", "token_ids", "logprobs", "truncated", "rewards", "advantage")
-        self._append(
-            "samples.jsonl",
-            [
-                {
-                    "step": step,
-                    "id": group.prompt.id,
-                    "prompt": group.prompt.text,
-                    "media": [
-                        {name: getattr(item, name) for name in ("kind", "source", "span")}
-                        for item in group.prompt.media
-                    ],
-                    "completions": [{name: getattr(own, name) for name in fields} for own in group.completions],
-                }
-                for group in groups[: self.config.train.log_groups]
-            ],
-        )
+        records = [_sample_record(step, group) for group in groups[: self.config.train.log_groups]]
+        self._append("samples.jsonl", records)
 
     def log_answers(self, step: int, records: list[dict[str, Any]]) -> None:
         self._append("eval.jsonl", [{"step": step, **record} for record in records])
@@ -157,6 +143,25 @@ class RunFolder:
             scratch.replace(self.path / name)
         except OSError as error:
             raise RunError(f"{self.path / name} could not be written: {error}. The checkpoints are whole.") from None
+
+
+def _sample_record(step: int, group: Group) -> dict[str, Any]:
+    def seen(prompt: Prompt) -> dict[str, Any]:
+        media = [{name: getattr(item, name) for name in ("kind", "source", "span")} for item in prompt.media]
+        return {"prompt": prompt.text, "media": media}
+
+    def said(own: Completion) -> dict[str, Any]:
+        record = {name: getattr(own, name) for name in _SAID}
+        if isinstance(own, Episode):
+            record |= {"fault": own.fault, "turns": [seen(state) | said(action) for state, action in own.turns]}
+        return record
+
+    return {
+        "step": step,
+        "id": group.prompt.id,
+        **seen(group.prompt),
+        "completions": list(map(said, group.completions)),
+    }
 
 
 def is_being_written(run: Path) -> bool:

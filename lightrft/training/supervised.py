@@ -14,6 +14,7 @@ from lightrft.config import Config
 from lightrft.console import warn
 from lightrft.data.dataset import Dataset, Rows
 from lightrft.data.findings import accept
+from lightrft.errors import UserError
 from lightrft.models.families.base import Family
 from lightrft.models.packing import Pack
 from lightrft.training.batches import balance, is_filler, own_packs, shared
@@ -88,6 +89,8 @@ def _means(sums: Metrics) -> Metrics:
 
 def run_supervised(kind: type[SupervisedTrainer], config: Config, rows: Rows | None, eval_rows: Rows | None) -> Path:
     start_ranks(config := revalidated(config))
+    if config.agent:
+        raise UserError(f"{kind.command} reads rows of replies, not an agent's tasks. Set agent=null.")
     changed = config.model_dump(exclude_defaults=True, exclude={"rollout": {"prompts"}, "eval": {"every"}})
     parts = ("rewards", "reward_settings", "algorithm", "rollout", "eval")
     if unread := [f"{part}.{key}" for part in parts for key in changed.get(part, {})]:

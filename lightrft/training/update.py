@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lightrft import ranks
 from lightrft.algorithms.algorithm import Algorithm, Tokens
-from lightrft.algorithms.losses import value_loss
 from lightrft.config import Config
 from lightrft.models.packing import Pack
 from lightrft.training.batches import is_filler, own_packs
@@ -69,7 +68,7 @@ def _losses(learner: Learner, algorithm: Algorithm, pack: Pack, temperature: flo
     loss, measured = algorithm.token_losses(logprobs, entropy, known, lengths)
     losses = {"loss": loss}
     if values is not None:
-        losses[f"{CRITIC}loss"] = value_loss(values, known["values"], known["returns"], algorithm.settings.critic.clip)
+        losses[f"{CRITIC}loss"] = algorithm.value_losses(values, known, lengths)
     return {name: (own * weights).sum() for name, own in losses.items()}, measured
 
 
