@@ -1,0 +1,19 @@
+# WebRL on MiniWoB++, for a 2-core CPU. Each step is a phase.
+model:
+  path: runs/miniwob/start/model
+  lora: {rank: 8}
+data:
+  train: runs/miniwob/data/train.jsonl
+  eval: runs/miniwob/data/test.jsonl
+  system: ""
+agent:
+  environment: examples/agents/miniwob_pages.py:MiniWoB
+  max_turns: 3
+  history: 0  # the page shows what has been done
+  replay: {max_scored: 96}
+  curriculum: {proposer: "examples/agents/miniwob_pages.py:more_like", share: 0.5}
+algorithm: {name: webrl, critic: {lr: 5.0e-4}}
+rollout: {prompts: 16, samples: 4, max_new_tokens: 12}
+train: {steps: 8, lr: 3.0e-4, schedule: linear, save_every: 1}
+eval: {every: null, max_new_tokens: 12}
+output: runs/miniwob/webrl
