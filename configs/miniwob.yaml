@@ -12,8 +12,8 @@ agent:
   history: 0  # the page shows what has been done
   replay: {max_scored: 96}
   curriculum: {proposer: "examples/agents/miniwob_pages.py:more_like", share: 0.5}
-algorithm: {name: webrl, critic: {lr: 5.0e-4}}
-rollout: {prompts: 16, samples: 4, max_new_tokens: 12}
-train: {steps: 8, lr: 3.0e-4, schedule: linear, save_every: 1}
+algorithm: {name: webrl, critic: {lr: 5.0e-4, warmup_steps: 1}}
+rollout: {prompts: 16, samples: 6, max_new_tokens: 12, temperature: 0.8}
+train: {steps: 8, lr: 2.0e-4, schedule: linear, save_every: 1}
 eval: {every: null, max_new_tokens: 12}
 output: runs/miniwob/webrl

@@ -6,5 +6,5 @@ data:
   train: runs/miniwob/data/clicks.jsonl
   system: ""  # the chat model's own would double the prompt
 rollout: {prompts: 8}
-train: {steps: 12, lr: 1.0e-3, schedule: linear, save_every: null}
+train: {steps: 24, lr: 1.0e-3, schedule: linear, save_every: null}
 output: runs/miniwob/start

@@ -2,7 +2,9 @@
 
 import argparse
 import random
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +14,18 @@ from lightrft.data.files import write_rows
 
 # Seeds of each page. Settings are chosen on validation, so that the test seeds stay unseen.
 SPLITS = {"train": range(1000), "validation": range(10_000, 10_040), "test": range(20_000, 20_100)}
-_DEMONSTRATED, _MOST_CLICKS = range(30_000, 30_040), 3
+_TRIED, _WINS, _MOST_CLICKS = range(30_000, 31_000), 24, 3
 
 
-def lucky_clicks(pages: list[str], screenshots: bool) -> list[dict[str, Any]]:
-    dice, rows = random.Random(0), []
-    with closing(MiniWoB(screenshots)) as browser:
-        for task in ({"page": page, "seed": seed} for page in pages for seed in _DEMONSTRATED):
-            observation, episode, is_done = browser.reset(task), list[dict[str, Any]](), False
-            while not is_done and len(episode) < _MOST_CLICKS:
-                episode.append(observation | {"completion": f"click {dice.choice(list(browser.controls))}"})
-                observation, reward, is_done = browser.step(episode[-1]["completion"])
-            rows += episode if reward else []
-    return rows
+def lucky_episodes(browser: MiniWoB, page: str) -> Iterator[list[dict[str, Any]]]:
+    dice = random.Random(0)
+    for seed in _TRIED:
+        observation, episode, is_done = browser.reset({"page": page, "seed": seed}), list[dict[str, Any]](), False
+        while not is_done and len(episode) < _MOST_CLICKS:
+            episode.append(observation | {"completion": f"click {dice.choice(list(browser.controls))}"})
+            observation, reward, is_done = browser.step(episode[-1]["completion"])
+        if reward:
+            yield episode
 
 
 def main() -> None:
@@ -36,7 +37,8 @@ def main() -> None:
     for split, seeds in SPLITS.items():
         tasks = [{"id": f"{page}-{seed}", "page": page, "seed": seed} for page in args.pages for seed in seeds]
         write_rows(args.out / f"{split}.jsonl", tasks)
-    clicks = lucky_clicks(args.pages, args.screenshots)
+    with closing(MiniWoB(args.screenshots)) as browser:
+        clicks = [row for page in args.pages for own in islice(lucky_episodes(browser, page), _WINS) for row in own]
     for number, row in enumerate(clicks if args.screenshots else ()):
         row["image"].save(args.out / f"{number}.png")
         row["image"] = f"{number}.png"
