@@ -9,9 +9,9 @@ from lightrft.settings import all_keys, subsection
 HEAD = """\
 # Config keys
 
-A config is a YAML file, and `key=value` after it overrides one key. `model.path`, `data.train` and `rewards` are
-required. An unknown key is an error, and so is one that could have no effect. Paths are relative to the working folder.
-`python docs/write_config_page.py` writes this page from the code.
+A config is a YAML file, and `key=value` after it overrides one key. `model.path`, `data.train` and `rewards` (or
+`agent`) are required. An unknown key is an error, and so is one that could have no effect. Paths are relative to the
+working folder. `python docs/write_config_page.py` writes this page from the code.
 
 | key | default | meaning |
 |---|---|---|

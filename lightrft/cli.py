@@ -7,6 +7,7 @@ import typer
 
 import lightrft
 from lightrft.config import Config
+from lightrft.config.report import PAGE_MB
 from lightrft.console import reported
 
 app = typer.Typer(
@@ -112,6 +113,18 @@ def export(
     from lightrft.training.export_run import export_run
 
     export_run(run, out, float32)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="One run folder, or several to compare.")],
+    out: Annotated[Path | None, typer.Option(help="Default: RUN/report.html; for several, comparison.html.")] = None,
+    max_mb: Annotated[float, typer.Option(min=0.1, help="The largest size of the page.")] = PAGE_MB,
+) -> None:
+    """Write a page of curves, warnings and samples, which works offline."""
+    from lightrft.report.page import run_report
+
+    run_report(runs, out, max_mb)
 
 
 @app.command()

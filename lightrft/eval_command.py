@@ -35,10 +35,11 @@ from lightrft.models.source import model_folder, weights_fingerprint
 from lightrft.rewards.scoring import Rewards
 from lightrft.rollout import Engine, make_engine, open_player
 from lightrft.rollout.support import check_engine
+from lightrft.runs import read_environment
 from lightrft.training.export_run import checkpoint_of, load_checkpoint, model_of, run_of
 from lightrft.training.guards import GAP_BOUNDS
 from lightrft.training.preflight import open_family, survey_for_rewards
-from lightrft.training.run_folder import is_being_written, read_environment
+from lightrft.training.run_folder import is_being_written
 from lightrft.types import Prompt, by_state, completions_of
 from lightrft.userfile import names_a_file
 

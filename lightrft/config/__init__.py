@@ -11,6 +11,7 @@ from lightrft.config.algorithm import AlgorithmConfig, ImportanceConfig
 from lightrft.config.data import DataConfig
 from lightrft.config.evaluation import EvalConfig
 from lightrft.config.model import ModelConfig
+from lightrft.config.report import ReportConfig
 from lightrft.config.rewards import RewardSettings
 from lightrft.config.rollout import RolloutConfig
 from lightrft.config.train import TrainConfig
@@ -27,6 +28,7 @@ class Config(Section):
     agent: AgentConfig | None = Field(None, description="Train on [episodes of an environment](agents.md).")
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    report: ReportConfig = ReportConfig()
     output: str = Field("runs/default", min_length=1, description="The run folder.")
 
     @model_validator(mode="after")
@@ -37,6 +39,8 @@ class Config(Section):
             raise ValueError("algorithm.importance.cap has no effect here. Set its level to token or sequence")
         if self.agent and (self.rollout.sync_every > 1 or self.rollout.overlap):
             raise ValueError("an agent plays with the newest weights. Remove rollout.sync_every and rollout.overlap")
+        if self.report.print_samples and not self.train.log_groups:
+            raise ValueError("report.print_samples prints a logged group, so train.log_groups must be at least 1")
         if self.agent and self.data.template:
             raise ValueError("data.template has no effect on an agent, whose environment writes the prompts")
         return self

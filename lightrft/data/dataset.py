@@ -31,6 +31,7 @@ class Reader(Protocol):
     sample_rate: int
     longest_audio: float | None
     frame_pixels: int
+    tokenizer: Any
 
     def prepare(self, messages: list[Message], media: list[Media]) -> tuple[str, list[int], EasyDict]: ...
 

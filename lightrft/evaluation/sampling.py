@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 from lightrft import ranks
 from lightrft.config import Config
 from lightrft.data.dataset import Dataset
 from lightrft.data.order import derive_seed
+from lightrft.evaluation.statistics import mean_interval, share_interval
 from lightrft.models.policy import Policy
 from lightrft.rewards.scoring import Rewards
 from lightrft.rollout import Engine, add_text
-from lightrft.types import Group, Prompt
+from lightrft.types import Completion, Group, Prompt
 
 
 def batches_of(rows: Sequence[int], config: Config) -> list[list[int]]:
@@ -44,4 +46,20 @@ def evaluate(
         {"id": name, "completions": [{"text": own.text, "rewards": own.rewards} for own in completions]}
         for name, completions in rows
     ]
-    return rewards.summarize([own for _, completions in rows for own in completions]), records
+    metrics = rewards.summarize([own for _, completions in rows for own in completions])
+    return metrics | _intervals([completions for _, completions in rows], rewards), records
+
+
+def _intervals(rows: list[list[Completion]], rewards: Rewards) -> dict[str, float]:
+    """The ends of each main figure's 95% interval."""
+    means = [fmean(known) for row in rows if (known := [own.reward for own in row if own.reward is not None])]
+    found = {"reward": mean_interval(means)}
+    by_row = list(map(rewards.summarize, rows))
+    for name in {"accuracy", "success"} & by_row[0].keys():
+        found[name] = share_interval([own[name] or 0.0 for own in by_row], len(rows[0]))
+    ends = (
+        (name, *own)
+        for name, interval in sorted(found.items())
+        for own in zip(("low", "high"), interval or (), strict=False)
+    )
+    return {f"interval/{name}/{end}": value for name, end, value in ends}

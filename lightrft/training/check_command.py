@@ -14,6 +14,7 @@ from lightrft.data.findings import Findings, warn_of
 from lightrft.data.tasks import Tasks
 from lightrft.errors import UserError
 from lightrft.models.families.base import Family
+from lightrft.report.sinks import check_sinks
 from lightrft.rewards.scoring import Rewards
 from lightrft.rollout import open_player
 from lightrft.rollout.support import check_engine
@@ -81,6 +82,7 @@ def _check_training(config: Config, report: Report, as_json: bool) -> None:
     if not report["problems"]:
         require_gradient(config, dataset)
     check_sharding(config, family)
+    check_sinks(config)
     if rewards:
         check_engine(config, family)
 

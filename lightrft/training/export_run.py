@@ -15,9 +15,9 @@ from lightrft.models.network import Network
 from lightrft.models.policy import Policy
 from lightrft.models.scorer import Scorer
 from lightrft.models.source import model_folder, weights_fingerprint
+from lightrft.runs import read_environment
 from lightrft.training.checkpoint import list_checkpoints, read_state, read_tensors
 from lightrft.training.optimizer import CRITIC, load_weights_into
-from lightrft.training.run_folder import read_environment
 
 
 def export_run(source: Path, out: Path, float32: bool = False) -> None:

@@ -17,6 +17,7 @@ from lightrft.errors import RunError, UserError
 from lightrft.models.export import export_model
 from lightrft.models.source import model_folder, weights_fingerprint
 from lightrft.models.trainable import describe_trainable
+from lightrft.report.sinks import check_sinks
 from lightrft.training.checkpoint import newest_whole, step_of
 from lightrft.training.guards import Guard
 from lightrft.training.learner import learning_rates
@@ -39,10 +40,12 @@ def run_training(
     make_trainer: Callable[[RunFolder, int], AbstractContextManager[Trainer]],
 ) -> Path:
     require_gradient(config, dataset)
+    check_sinks(config)
     settings = config.train
     steps = settings.steps or math.ceil((settings.epochs or 1) * len(dataset.usable) / config.rollout.prompts)
     weights = weights_fingerprint(model_folder(config.model.path, weights=True))
-    run = RunFolder(config, facts | {"data_fingerprint": dataset.fingerprint, "model_fingerprint": weights})
+    facts = facts | {"data_fingerprint": dataset.fingerprint, "model_fingerprint": weights}
+    run = RunFolder(config, facts, dataset.reader.tokenizer)
     with run.claimed(), closing(dataset):
         newest = ranks.first_does(lambda: newest_whole(run.path))
         done = step_of(newest) if newest else 0
@@ -56,7 +59,8 @@ def run_training(
                     trainer.restore(newest)
                     say(f"Resuming from step {done} of {steps}.")
                 ranks.first_does(lambda: run.begin(done if newest else None, policy.source))
-                _loop(trainer, run, done, steps)
+                with run.reported():
+                    _loop(trainer, run, done, steps)
                 export_model(policy, run.path / "model")
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):

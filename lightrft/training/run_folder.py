@@ -5,7 +5,7 @@ import math
 import os
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -21,14 +21,14 @@ from lightrft.console import say
 from lightrft.errors import RunError, UserError, differences
 from lightrft.folders import flush, make_folder
 from lightrft.models.network import choose_hardware
-from lightrft.textfile import read_text
+from lightrft.report.live import reporting
+from lightrft.report.samples import Recorder, describe
+from lightrft.runs import FORMAT_VERSION, read_environment
 from lightrft.training.checkpoint import list_checkpoints
-from lightrft.types import Completion, Episode, Group, Prompt
+from lightrft.types import Group
 
-FORMAT_VERSION = 1
 _LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl")
-_OURS = ("config.yaml", "model", "checkpoints", "replay", *_LOGS)
-_SAID = ("text", "token_ids", "logprobs", "truncated", "rewards", "advantage")
+_OURS = ("config.yaml", "model", "checkpoints", "replay", "report.html", *_LOGS)
 _PACKAGES = ("lightrft", "torch", "transformers", "peft", "numpy", "soundfile", "soxr", "av", "pillow")
 # A resumed run must be the same run. Its length, rates, memory settings and evaluation may change.
 _FIXED_KEYS = (
@@ -41,10 +41,12 @@ _FIXED_KEYS = (
 
 
 class RunFolder:
-    def __init__(self, config: Config, facts: dict[str, Any]) -> None:
+    def __init__(self, config: Config, facts: dict[str, Any], tokenizer: Any = None) -> None:
         """`facts` is what identifies the run beside its config: the command, the data and the rewards."""
         self.config, self.facts = config, facts
         self.path = Path(config.output).expanduser()
+        self.report: Callable[[int, dict[str, Any]], None] | None = None
+        self.recorder = Recorder(self.path, tokenizer)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -53,6 +55,7 @@ class RunFolder:
             ranks.first_does(lambda: self._claim(lock))
             yield
         finally:
+            self.recorder.encoder.shutdown()
             lock.release()
 
     def _claim(self, lock: BaseFileLock) -> None:
@@ -110,12 +113,30 @@ class RunFolder:
         for best in list_checkpoints(self.path, "best") if step is None else ():  # an abandoned attempt's
             shutil.rmtree(best)
 
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """Within it, what is logged also reaches the terminal's warnings, the page, TensorBoard and W&B."""
+        with (
+            reporting(self.config, self.path, self.recorder.wait) if ranks.rank() == 0 else nullcontext() as self.report
+        ):
+            yield
+            self.recorder.wait()
+            ranks.gather(None)  # the last page has every rank's previews
+
     def log_metrics(self, step: int, metrics: dict[str, Any]) -> None:
         self._append("metrics.jsonl", [{"step": step, **metrics}])
+        if self.report:
+            self.report(step, _finite(metrics))
 
     def log_samples(self, step: int, groups: list[Group]) -> None:
-        records = [_sample_record(step, group) for group in groups[: self.config.train.log_groups]]
+        """Each group is recorded by the rank that holds its media."""
+        self.recorder.wait()
+        logged = enumerate(groups[: self.config.train.log_groups])
+        own = [(at, self.recorder.record(step, group)) for at, group in logged if group.rank == ranks.rank()]
+        records = [record for _, record in sorted(pair for share in ranks.gather(own) for pair in share)]
         self._append("samples.jsonl", records)
+        for record in records[: self.config.report.print_samples]:
+            say(describe(record))
 
     def log_answers(self, step: int, records: list[dict[str, Any]]) -> None:
         self._append("eval.jsonl", [{"step": step, **record} for record in records])
@@ -145,42 +166,12 @@ class RunFolder:
             raise RunError(f"{self.path / name} could not be written: {error}. The checkpoints are whole.") from None
 
 
-def _sample_record(step: int, group: Group) -> dict[str, Any]:
-    def seen(prompt: Prompt) -> dict[str, Any]:
-        media = [{name: getattr(item, name) for name in ("kind", "source", "span")} for item in prompt.media]
-        return {"prompt": prompt.text, "media": media}
-
-    def said(own: Completion) -> dict[str, Any]:
-        record = {name: getattr(own, name) for name in _SAID}
-        if isinstance(own, Episode):
-            record |= {"fault": own.fault, "turns": [seen(state) | said(action) for state, action in own.turns]}
-        return record
-
-    return {
-        "step": step,
-        "id": group.prompt.id,
-        **seen(group.prompt),
-        "completions": list(map(said, group.completions)),
-    }
-
-
 def is_being_written(run: Path) -> bool:
     try:
         with FileLock(run / ".lock", timeout=0) if (run / ".lock").exists() else nullcontext():
             return False
     except Timeout:
         return True
-
-
-def read_environment(run: Path) -> dict[str, Any]:
-    try:
-        environment: dict[str, Any] = json.loads(read_text(run / "environment.json"))
-        version = environment["format_version"]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{run / 'environment.json'} is damaged, or was not written by LightRFT.") from None
-    if version > FORMAT_VERSION:
-        raise UserError(f"{run} has format version {version}, from a later LightRFT. Upgrade to open it.")
-    return environment
 
 
 def _cut_after(log: Path, step: int) -> None:

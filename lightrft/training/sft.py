@@ -22,7 +22,7 @@ class ReplyTrainer(SupervisedTrainer):
             )
         if not isinstance(reply, str) and row.get("choices") is not None and reply not in row["choices"]:
             raise UserError(f"the answer {reply} may be an index into 'choices'. Put the text to learn in 'completion'")
-        return [Completion(self.family.reply_ids(prompt, str(reply)))]
+        return [Completion(self.family.reply_ids(prompt, str(reply)), text=str(reply))]
 
     def count(self, groups: list[Group]) -> int:
         return sum(len(reply.token_ids) for reply in completions_of(groups))

@@ -22,12 +22,14 @@ from lightrft.training.learner import load_learner
 from lightrft.training.loop import run_training
 from lightrft.training.parallel import start_ranks
 from lightrft.training.preflight import open_inputs, revalidated, survey_for_replies
+from lightrft.training.run_folder import RunFolder
 from lightrft.training.trainer import Metrics, Trainer
 from lightrft.types import Completion, Group, Prompt, completions_of
 
 
 class SupervisedTrainer(Trainer):
     command: str
+    run: RunFolder
     is_scorer = False
 
     def __init__(self, config: Config, family: Family, dataset: Dataset, eval_set: Dataset | None) -> None:
@@ -54,7 +56,9 @@ class SupervisedTrainer(Trainer):
     def step(self, step: int) -> Metrics:
         size, seed = self.config.rollout.prompts, self.config.train.seed
         rows, upcoming = (self.dataset.rows_for_step(own, size, seed) for own in (step, step + 1))
-        metrics = _means(self._pass(self.dataset, rows, upcoming)) | self.learner.optimizer.step()
+        groups = self._groups(self.dataset, rows, upcoming)
+        metrics = _means(self._pass(groups)) | self.learner.optimizer.step()
+        self.run.log_samples(step, groups)
         return metrics | {"skipped_updates": int(not math.isfinite(metrics["grad_norm"]))}
 
     @torch.no_grad()
@@ -64,15 +68,18 @@ class SupervisedTrainer(Trainer):
         rows, size = self.eval_set.usable, self.config.rollout.prompts
         totals: Counter[str] = Counter()
         for at in range(0, len(rows), size):
-            totals.update(self._pass(self.eval_set, rows[at : at + size]))
+            totals.update(self._pass(self._groups(self.eval_set, rows[at : at + size])))
         return {name: value for name, value in _means(totals).items() if name != "tokens"}
 
-    def _pass(self, dataset: Dataset, rows: Sequence[int], upcoming: Sequence[int] = ()) -> Metrics:
-        """The sums over all ranks. With gradients on, it also accumulates the mean loss's."""
-        optimizer, prompts = self.learner.optimizer, dataset.prompts(ranks.own(list(rows)), ranks.own(list(upcoming)))
+    def _groups(self, dataset: Dataset, rows: Sequence[int], upcoming: Sequence[int] = ()) -> list[Group]:
+        prompts = dataset.prompts(ranks.own(list(rows)), ranks.own(list(upcoming)))
         groups = shared([Group(prompt, self.replies(dataset, prompt)) for prompt in prompts])
         balance(groups, dataset)
-        count, own = self.count(groups), Counter[str]()
+        return groups
+
+    def _pass(self, groups: list[Group]) -> Metrics:
+        """The sums over all ranks. With gradients on, it also accumulates the mean loss's."""
+        optimizer, count, own = self.learner.optimizer, self.count(groups), Counter[str]()
         for pack in own_packs(groups, self.budget(groups), optimizer.in_step):
             sums = self.sums(pack)
             if torch.is_grad_enabled():
@@ -99,8 +106,8 @@ def run_supervised(kind: type[SupervisedTrainer], config: Config, rows: Rows | N
     trainer = kind(config, family, dataset, eval_set)
     accept(*survey_for_replies(kind.command, family, trainer.longest_reply, dataset, eval_set))
 
-    def loaded(*_: object) -> nullcontext[Trainer]:
-        trainer.learner = load_learner(config, family, kind.is_scorer)
+    def loaded(run: RunFolder, steps: int) -> nullcontext[Trainer]:
+        trainer.run, trainer.learner = run, load_learner(config, family, kind.is_scorer)
         return nullcontext(trainer)
 
     return run_training(config, dataset, {"command": kind.command}, loaded)

@@ -1,0 +1,115 @@
+// The page: the runs, their warnings, the curves, and the browser of samples.
+
+const { runs, groups, media } = JSON.parse(document.getElementById("data").textContent);
+const GROUPS_AT_ONCE = 10;
+
+function figure({ kind, source, span, preview }) {
+  const { jpg, mp3 } = media[preview] || {};
+  const part = span ? `, from ${span[0]} s to ${span[1] === null ? "the end" : `${span[1]} s`}` : "";
+  const alt = { audio: "Spectrogram, 0 to 8 kHz", image: "The image", video: "Frames of the video" }[kind];
+  return html("figure", {},
+    jpg && html("img", { src: jpg, alt, title: alt }),
+    mp3 && html("audio", { src: mp3, controls: "", preload: "metadata" }),
+    html("figcaption", {}, `${source}${part}${jpg ? "" : ` (no preview of this ${kind})`}`));
+}
+
+const seen = ({ prompt, media }) => [...media.map(figure), html("pre", { class: "prompt" }, prompt)];
+
+function shaded({ tokens, logprobs }) {
+  return html("pre", {}, tokens.map((text, at) => {
+    const token = html("span", { class: "token" }, text), probability = Math.exp(logprobs[at] ?? NaN);
+    if (probability >= 0) {
+      token.title = `probability ${shortly(probability)}`;
+      token.style.background = `rgba(240, 130, 20, ${(0.6 * (1 - probability)).toFixed(2)})`;
+    }
+    return token;
+  }));
+}
+
+function signed(advantage) {
+  const kind = advantage > 0 ? "up" : advantage < 0 ? "down" : "";
+  return html("span", { class: kind }, `advantage ${advantage > 0 ? "+" : ""}${shortly(advantage)}`);
+}
+
+function completionRow([completion, count]) {
+  const { turns, rewards, reward, advantage, truncated, fault } = completion;
+  const said = !turns ? shaded(completion) : turns.map((turn, at) => [
+    html("details", {}, html("summary", {}, `turn ${at + 1}, `, signed(turn.advantage)), seen(turn)), shaded(turn),
+  ]);
+  const parts = Object.entries(rewards).map(([name, value]) => `${name} ${shortly(value)}`);
+  const notes = [count > 1 && `${count} times`, truncated && "truncated", fault && `lost: ${fault}`];
+  const scores = [...notes, parts.length > 1 && `reward ${shortly(reward)}`, ...parts, " "].filter(Boolean).join(", ");
+  return html("div", { class: "completion" },
+    html("div", {}, said), html("div", { class: "soft" }, scores, parts.length > 0 && signed(advantage)));
+}
+
+function groupCard([group, completions]) {
+  const distinct = new Map();
+  for (const own of [...completions].sort((a, b) => b.advantage - a.advantage)) {
+    const key = JSON.stringify([(own.turns || [own]).map((turn) => turn.tokens), own.rewards, own.advantage, own.fault]);
+    distinct.set(key, [own, (distinct.get(key)?.[1] || 0) + 1]);
+  }
+  const hidden = group.completions.length - completions.length;
+  const title = [runs.length > 1 && [swatch(colourOf(group.run)), `${runs[group.run].name}, `], `step ${group.step}, row ${group.id}`];
+  return html("article", { class: "card group" },
+    html("div", {}, html("h3", {}, title), seen(group)),
+    html("div", {}, [...distinct.values()].map(completionRow), hidden > 0 && html("p", { class: "soft" }, `${hidden} more do not match`)));
+}
+
+function browser() {
+  const field = (name, label, type = "number") => html("label", {}, label, html("input", { name, type, step: "any" }));
+  const choices = runs.map((run, number) => html("option", { value: number }, run.name));
+  const form = html("form", {},
+    runs.length > 1 && html("label", {}, "Run", html("select", { name: "run" }, html("option", { value: "" }, "all"), choices)),
+    field("first", "From step"), field("last", "To step"), field("least", "Reward at least"), field("most", "Reward at most"),
+    field("text", "Text in a prompt, completion or name", "search"));
+  const count = html("p", { class: "soft", id: "count", role: "status" }), list = html("div");
+  const more = html("button", { type: "button" }, "Show more");
+  const logged = runs.reduce((sum, run) => sum + run.groups, 0);
+  let matches = [];
+
+  function showMore() {
+    list.append(...matches.slice(list.children.length, list.children.length + GROUPS_AT_ONCE).map(groupCard));
+    more.hidden = list.children.length >= matches.length;
+  }
+  function filter() {
+    const wanted = Object.fromEntries(new FormData(form)), text = wanted.text.toLowerCase();
+    const within = (value, least, most) =>
+      (least === "" || (value !== null && value >= least)) && (most === "" || (value !== null && value <= most));
+    const holds = ({ id, prompt, media, tokens, turns }) =>
+      [id, prompt, ...(media || []).map((item) => item.source), tokens?.join("")].some((own) => own?.toLowerCase().includes(text))
+      || (turns || []).some(holds);
+    const passing = (group) =>
+      group.completions.filter((own) => within(own.reward, wanted.least, wanted.most) && (holds(group) || holds(own)));
+    matches = groups
+      .filter((group) => within(group.step, wanted.first, wanted.last) && [undefined, "", `${group.run}`].includes(wanted.run))
+      .map((group) => [group, passing(group)]).filter(([, completions]) => completions.length);
+    const cut = logged > groups.length ? ` The page has room for these of the ${logged} in samples.jsonl, spread over the steps.` : "";
+    count.textContent = `${matches.length} of ${groups.length} groups match.${cut} A darker token was less likely.`;
+    list.replaceChildren();
+    showMore();
+  }
+  groups.sort((a, b) => b.step - a.step || a.run - b.run);
+  form.addEventListener("input", filter);
+  form.elements.run?.addEventListener("change", filter);
+  form.addEventListener("submit", (event) => event.preventDefault());
+  more.addEventListener("click", showMore);
+  filter();
+  return [form, count, list, more];
+}
+
+function warnings(run) {
+  return run.warnings.map(({ text, first, last }) => {
+    const isNow = last === run.step, when = isNow ? `Since step ${first}` : `Steps ${first} to ${last}`;
+    const where = runs.length > 1 ? `, in ${run.name}` : "";
+    return html("p", { class: isNow ? "warning" : "warning past" }, html("b", {}, `${when}${where}: `), text);
+  });
+}
+
+document.title = `${runs.map((run) => run.name).join(", ")} - LightRFT`;
+document.body.append(html("main", {},
+  html("h1", {}, "LightRFT report"),
+  runs.map((run, number) => html("p", {}, swatch(colourOf(number)), html("b", {}, run.name), ` at step ${run.step}: ${run.facts}`)),
+  runs.map(warnings),
+  html("h2", {}, "Curves"), curves(runs),
+  html("h2", { id: "samples" }, "Samples"), browser()));

@@ -1,0 +1,123 @@
+"""report.html: one file with its style, script, figures and media inside, and within a size."""
+
+import base64
+import hashlib
+import json
+import os
+from importlib.resources import files
+from itertools import zip_longest
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from lightrft.console import printable, say
+from lightrft.data.cache import replacing
+from lightrft.errors import UserError
+from lightrft.report.health import Health
+from lightrft.report.shown import ShownSamples, data_of
+from lightrft.runs import read_environment, read_metrics
+
+_MOST_POINTS = 1000  # of a curve
+_MOST_MISSES = 20  # groups that did not fit, after which no more are tried
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+  content="default-src 'none'; img-src data:; media-src data:; style-src 'sha256-{style_hash}'; script-src 'sha256-{script_hash}'">
+<link rel="icon" href="data:,">
+<title>LightRFT report</title>
+<style>{style}</style>
+<noscript>This page needs JavaScript. The same figures are in metrics.jsonl.</noscript>
+<script id="data" type="application/json">{data}</script>
+<body>
+<script>{script}</script>
+"""  # noqa: E501
+
+
+def run_report(runs: list[Path], out: Path | None, max_mb: float) -> None:
+    out = out or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
+    try:
+        if out.exists() and b"<title>LightRFT report</title>" not in out.read_bytes()[:1000]:
+            raise UserError(f"{out} exists, and is not a report. Name another file with --out.")
+        write_page(runs, out, max_mb)
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error}. Name another file with --out.") from None
+    say(f"The report is in {out}")
+
+
+def write_page(runs: list[Path], out: Path, max_mb: float) -> None:
+    for run in runs:
+        if not (run / "environment.json").is_file():
+            inside = [f" Did you mean {own.parent}?" for own in sorted(run.glob("*/environment.json"))[:1]]
+            raise UserError(f"{run} is not a run folder: it has no environment.json.{''.join(inside)}")
+    samples, room = [ShownSamples(run) for run in runs], int(max_mb * 10**6) - len(_page({})) - 100
+    summaries = [_summary(run, name, own.count) for run, name, own in zip(runs, _names(runs), samples, strict=True)]
+    points = _MOST_POINTS
+    while len(_json(shown := [_thinned(own, points) for own in summaries])) > room / 2 and points > 2:
+        points //= 2
+    if (room := room - len(_json(shown))) < 0:
+        raise UserError(f"The curves alone need more than {max_mb:g} MB. Allow more, or compare fewer runs.")
+
+    groups, media, misses = [], dict[str, Any](), 0
+    turns = (pair for row in zip_longest(*samples) for pair in enumerate(row))
+    for number, group in ((number, group) for number, group in turns if group):
+        new = {key: data_of(runs[number], key) for key in group.pop("previews") if key not in media}
+        if (size := len(_json([group := group | {"run": number}, new]))) <= room:
+            groups.append(group)
+            media, room = media | new, room - size
+        elif (misses := misses + 1) == _MOST_MISSES:
+            break
+    with replacing(out) as file:
+        file.write(_page({"runs": shown, "groups": groups, "media": media}).encode())
+
+
+def _names(runs: list[Path]) -> list[str]:
+    """As much of each path as tells it from the others."""
+    paths = [run.resolve() for run in runs]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [printable(str(path.relative_to(shared))) for path in paths]
+
+
+def _summary(run: Path, name: str, groups: int) -> dict[str, Any]:
+    environment, metrics = read_environment(run), read_metrics(run)
+    curves: dict[str, list[list[float]]] = {}
+    for line in metrics:
+        for key, value in line.items():
+            if key != "step" and isinstance(value, int | float):
+                curves.setdefault(key, []).append([line["step"], value])
+    config, command = environment["config"], environment["command"]
+    facts = [config["algorithm"]["name"] if command == "train" else command, config["model"]["path"]]
+    return {
+        "name": name,
+        "facts": printable(", ".join([*facts, environment["hardware"]["device"]])),
+        "step": metrics[-1]["step"] if metrics else 0,
+        "groups": groups,
+        "warnings": list(Health.of(environment, metrics).found.values()),
+        "curves": curves,
+    }
+
+
+def _thinned(summary: dict[str, Any], most: int) -> dict[str, Any]:
+    """A curve of more than `most` points keeps its ends, and has the means of neighbours between them."""
+
+    def thin(points: list[list[float]]) -> list[list[float]]:
+        size, inner = -(-len(points) // most), points[1:-1]
+        parts = [points[:1], *(inner[at : at + size] for at in range(0, len(inner), size)), points[1:][-1:]]
+        return [[part[-1][0], float(f"{fmean(value for _, value in part):.5g}")] for part in parts if part]
+
+    return summary | {"curves": {key: thin(points) for key, points in summary["curves"].items()}}
+
+
+def _json(value: Any) -> str:
+    """In ASCII, and with nothing that could end its element."""
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _page(data: dict[str, Any]) -> str:
+    def read(*names: str) -> str:
+        return "".join((files("lightrft.report") / name).read_text("ascii") for name in names)
+
+    parts = {"style": read("page.css"), "script": read("charts.js", "page.js")}
+    hashes = {f"{name}_hash": base64.b64encode(hashlib.sha256(own.encode()).digest()) for name, own in parts.items()}
+    return _PAGE.format(data=_json(data), **parts, **{name: own.decode() for name, own in hashes.items()})

@@ -1,0 +1,67 @@
+"""Small copies of what the model was given: a sound as MP3 and a spectrogram, a picture or some frames as JPEG."""
+
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import soxr
+from PIL import Image
+
+from lightrft.data.cache import digest, replacing
+from lightrft.types import Media
+
+_RATE, _WINDOW, _RANGE_DB = 16_000, 400, 70
+_SPECTROGRAM, _PICTURE, _FRAME, _FRAMES = (480, 100), (448, 448), (160, 160), 8
+_COLOURS = np.array([(12, 8, 40), (110, 28, 110), (220, 80, 60), (252, 190, 70), (252, 250, 200)])
+
+
+def key_of(item: Media) -> str:
+    return f"{digest(item.data, item.sound and item.sound.data):016x}"
+
+
+def write_preview(folder: Path, key: str, kind: str, data: np.ndarray, sound: np.ndarray | None, rate: float) -> None:
+    """KEY.jpg, and KEY.mp3 if there is a `sound`, at `rate`."""
+    if (folder / f"{key}.jpg").exists():
+        return
+    if sound is not None:
+        sound = sound if rate == _RATE else soxr.resample(sound, rate, _RATE)
+        with replacing(folder / f"{key}.mp3") as file:
+            soundfile.write(file, sound.clip(-1, 1), _RATE, format="MP3")
+    if kind == "audio" and sound is not None:
+        picture = spectrogram(sound)
+    else:
+        picture = _strip(data) if kind == "video" else _shrunk(data, _PICTURE)
+    with replacing(folder / f"{key}.jpg") as file:
+        picture.save(file, "JPEG", quality=80)
+
+
+def parts_of(item: Media) -> tuple[str, np.ndarray, np.ndarray | None, float]:
+    """The last arguments of `write_preview`."""
+    heard = item if item.kind == "audio" else item.sound
+    return item.kind, item.data, heard.data if heard else None, heard.rate if heard else 0
+
+
+def spectrogram(sound: np.ndarray) -> Image.Image:
+    """Time to the right, 0 to 8 kHz upwards, and the loudest 70 dB from dark to light."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(sound, _WINDOW // 2), _WINDOW)
+    windows = windows[np.linspace(0, len(windows) - 1, 2 * _SPECTROGRAM[0]).astype(int)]
+    decibels = 20 * np.log10(np.abs(np.fft.rfft(windows * np.hanning(_WINDOW))).T[::-1] + 1e-6)
+    levels = (decibels - max(decibels.max(), -20)) / _RANGE_DB + 1  # silence stays dark
+    channels = [np.interp(levels, np.linspace(0, 1, len(own)), own) for own in _COLOURS.T]
+    return Image.fromarray(np.stack(channels, -1).astype(np.uint8)).resize(_SPECTROGRAM)
+
+
+def _shrunk(pixels: np.ndarray, size: tuple[int, int]) -> Image.Image:
+    picture = Image.fromarray(pixels)
+    picture.thumbnail(size)
+    return picture
+
+
+def _strip(frames: np.ndarray) -> Image.Image:
+    """Evenly spaced frames, four to a row."""
+    shown = [_shrunk(frames[at], _FRAME) for at in np.unique(np.linspace(0, len(frames) - 1, _FRAMES).astype(int))]
+    width, height = (side + 2 for side in shown[0].size)
+    strip = Image.new("RGB", (width * min(len(shown), 4), height * -(-len(shown) // 4)), "white")
+    for at, frame in enumerate(shown):
+        strip.paste(frame, (at % 4 * width, at // 4 * height))
+    return strip

@@ -1,0 +1,64 @@
+"""A group as a line of samples.jsonl, with previews of its media beside it."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+from lightrft.console import warn
+from lightrft.report.previews import key_of, parts_of, write_preview
+from lightrft.types import Completion, Episode, Group, Media, Prompt
+
+_SAID = ("text", "token_ids", "logprobs", "truncated", "rewards", "advantage")
+
+
+class Recorder:
+    def __init__(self, run: Path, tokenizer: Any) -> None:
+        self.folder, self.tokenizer = run / "media", tokenizer
+        self.encoder = ThreadPoolExecutor(1, "lightrft-preview")
+        self.pending: list[Future[None]] = []
+
+    def record(self, step: int, group: Group) -> dict[str, Any]:
+        completions = list(map(self._said, group.completions))
+        return {"step": step, "id": group.prompt.id, **self._seen(group.prompt), "completions": completions}
+
+    def wait(self) -> None:
+        """Until the previews are written. They are made beside the next step, and no run stops for them."""
+        errors = [error for job in self.pending if (error := job.exception())]
+        self.pending = []
+        if errors:
+            warn(f"A preview in {self.folder} could not be written: {errors[0]}", any_rank=True)
+
+    def _seen(self, prompt: Prompt) -> dict[str, Any]:
+        return {"prompt": prompt.text, "media": list(map(self._item, prompt.media))}
+
+    def _item(self, item: Media) -> dict[str, Any]:
+        key = key_of(item)
+        self.pending.append(self.encoder.submit(write_preview, self.folder, key, *parts_of(item)))
+        return {"kind": item.kind, "source": item.source, "span": item.span, "preview": key}
+
+    def _said(self, own: Completion) -> dict[str, Any]:
+        record = {name: getattr(own, name) for name in _SAID}
+        if not isinstance(own, Episode):
+            return record | {"tokens": token_texts(self.tokenizer, own.token_ids)}
+        return record | {"fault": own.fault, "turns": [self._seen(state) | self._said(act) for state, act in own.turns]}
+
+
+def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
+    """Each token's text. A character of several tokens stands at the last of them."""
+    stream = DecodeStream(skip_special_tokens=False)
+    try:
+        return [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
+    except Exception:  # tokenizers raises nothing narrower, for a decoder that rewrites what came before
+        return [tokenizer.decode([token]) for token in ids]
+
+
+def describe(record: dict[str, Any]) -> str:
+    """A record's prompt and first completion, for the terminal."""
+    first = record["completions"][0]
+    lines = [f"--- step {record['step']}, row {record['id']}"]
+    for turn in first.get("turns", [record | first]):
+        lines += [f"[{item['kind']}: {item['source']}]" for item in turn["media"]]
+        lines += [turn["prompt"], ">>> " + "".join(turn["tokens"])]
+    return "\n".join([*lines, f"--- rewards {first['rewards']}, advantage {first['advantage']:+.3f}"])
