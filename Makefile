@@ -2,8 +2,9 @@ SHELL := bash
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/oldest
+WHEEL := .venv/wheel
 
-.PHONY: install quickstart test test-gpu test-parallel test-oldest test-engines test-vllm test-sglang lint
+.PHONY: install quickstart test test-gpu test-wheel test-parallel test-oldest test-engines test-vllm test-sglang lint
 
 install: .venv/.installed
 
@@ -20,6 +21,14 @@ test: install
 
 test-gpu: install
 	$(BIN)/python -m pytest tests/gpu
+
+# The package as users get it, not the checkout.
+test-wheel: install
+	rm -rf build $(WHEEL)
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir $(WHEEL) .
+	$(BIN)/python -m pip install --quiet --no-deps --target $(WHEEL) $(WHEEL)/*.whl
+	cd $(WHEEL) && $(abspath $(BIN))/python -m pytest -k 'quickstart and audio or refreshed' \
+		$(abspath tests/test_quickstart.py tests/test_report.py)
 
 test-parallel: install
 	$(BIN)/python -m pytest tests/parallel
@@ -49,4 +58,5 @@ test-engines:
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
