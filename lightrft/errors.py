@@ -1,6 +1,7 @@
 """The two failures that the command reports without a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable, Mapping
 
 
@@ -23,3 +24,8 @@ def differences(was: Mapping[str, object], now: Mapping[str, object]) -> list[st
     """A line for each key whose value has changed."""
     keys = (key for key in {**was, **now} if was.get(key) != now.get(key))
     return [f"  {key}: was {was.get(key)}, is {now.get(key)}" for key in keys]
+
+
+def require_extra(name: str, otherwise: str = "") -> None:
+    if importlib.util.find_spec(name) is None:
+        raise UserError(f"{name} is not installed. In LightRFT's folder, run: pip install '.[{name}]'.{otherwise}")

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +13,19 @@ import torch
 
 from lightrft import ranks
 from lightrft.config import Config
-from lightrft.config.model import ModelConfig
+from lightrft.config.agent import AgentConfig
 from lightrft.config.rollout import Sampling
-from lightrft.console import progress, say, warn
+from lightrft.console import progress, say
 from lightrft.data.check import columns_of
 from lightrft.data.dataset import Dataset, source_names
 from lightrft.data.findings import Findings, accept
-from lightrft.data.tasks import Tasks
 from lightrft.errors import RunError, UserError, suggestion
 from lightrft.evaluation.benchmarks import plain_columns, with_prediction
 from lightrft.evaluation.blind import STATES, choose_donors, media_keys, prompts_with
 from lightrft.evaluation.folder import EvalFolder
 from lightrft.evaluation.results import record_of, results_of, show_results
 from lightrft.evaluation.sampling import answer, batches_of
-from lightrft.models.adapter import merge_adapter, read_adapter
+from lightrft.folders import is_locked
 from lightrft.models.families.base import Family
 from lightrft.models.network import choose_hardware
 from lightrft.models.policy import Policy
@@ -35,22 +34,11 @@ from lightrft.models.source import model_folder, weights_fingerprint
 from lightrft.rewards.scoring import Rewards
 from lightrft.rollout import Engine, make_engine, open_player
 from lightrft.rollout.support import check_engine
-from lightrft.runs import read_environment
-from lightrft.training.export_run import checkpoint_of, load_checkpoint, model_of, run_of
 from lightrft.training.guards import GAP_BOUNDS
-from lightrft.training.preflight import open_family, survey_for_rewards
-from lightrft.training.run_folder import is_being_written
-from lightrft.types import Prompt, by_state, completions_of
+from lightrft.training.preflight import open_family, open_held_out, survey_for_rewards
+from lightrft.training.stored_weights import Weights, find_weights
+from lightrft.types import Prompt, completions_of
 from lightrft.userfile import names_a_file
-
-
-@dataclass
-class Weights:
-    """What `model.path` names."""
-
-    path: Path
-    base: ModelConfig  # the model to load
-    tune: Callable[[Policy, Path], None] | None = None  # puts the weights of `path` into it
 
 
 def run_eval(config: Config, blind: bool, by: list[str]) -> None:
@@ -59,10 +47,10 @@ def run_eval(config: Config, blind: bool, by: list[str]) -> None:
         raise UserError("--blind changes the media of rows, and an agent's come from its environment.")
     rewards = Rewards(config.rewards, config)
     graded = next((reward for reward in rewards.weights if reward.parse), None)
-    weights = _find_weights(config)
+    weights = find_weights(config)
     config = config.model_copy(update={"model": weights.base})
     family = open_family(config)
-    is_live = ranks.first_does(lambda: bool(config.rollout.url) and is_being_written(Path(config.output).expanduser()))
+    is_live = ranks.first_does(lambda: bool(config.rollout.url) and is_locked(Path(config.output).expanduser()))
     if is_live:
         raise UserError(f"The run in {config.output} is using rollout.url's weights. Name another server, or none.")
     found = _checked_rows(config, family, rewards, by)
@@ -80,16 +68,16 @@ def run_eval(config: Config, blind: bool, by: list[str]) -> None:
         kept = len(states) * len(rows) - sum(map(len, left.values()))
         say(f"Evaluating {weights.path}" + (f", with {kept:,} rows' answers from before." if kept else "."))
         if work:
-            started = _started(config, weights, family, dataset.prompt(rows[0]), longest, folder.path)
-            with started as (policy, engine), progress(0, len(work)) as show:
+            started = _started(config, weights, family, dataset, longest, folder.path)
+            with started as (policy, engine, require_agreement), progress(0, len(work)) as show:
                 for step, (state, batch) in enumerate(work, 1):
                     upcoming = [row for _, later in work[step : step + 1] for row in ranks.own(later)]
                     prompts = prompts_with(state, dataset, ranks.own(batch), donors, upcoming)
                     _require_room(prompts, longest - config.eval.max_new_tokens)
                     groups = answer(prompts, engine, policy, rewards, config)
                     if config.rollout.url:  # a training run may have sent the server its own weights meanwhile
-                        _require_agreement(policy, engine, dataset.prompt(rows[0]), config)
-                    folder.append(new := ranks.joined([record_of(group, state, graded) for group in groups]))
+                        require_agreement()
+                    folder.append(new := ranks.joined([record_of(group, state, graded, rewards) for group in groups]))
                     records += new
                     show(step, f"{len(batch):,} rows, media {state}")
 
@@ -124,7 +112,7 @@ def _checked_rows(config: Config, family: Family, rewards: Rewards, by: list[str
         raise UserError("lightrft eval needs data.eval, the rows to evaluate on.")
     if config.data.split and config.data.train is None:
         raise UserError(f"data.split is for data.train. To evaluate on it, write data.eval=SOURCE#{config.data.split}.")
-    dataset = (Tasks if config.agent else Dataset)(config.data.eval, "data.eval", config.data, family, held_out=True)
+    dataset = open_held_out(config, family)
     if unknown := [column for column in by if column not in columns_of(dataset)]:
         raise UserError(f"{dataset.name} has no column '{unknown[0]}'. {suggestion(unknown[0], columns_of(dataset))}")
     check_engine(config, family)
@@ -138,32 +126,6 @@ def _place(config: Config, weights: Weights) -> Path:
     data = "+".join(Path(name).stem for name in source_names(config.data.eval, config.data))
     name = re.sub(r"[^\w.+-]+", "-", f"{weights.path.resolve().name}_{data}")
     return Path(config.output).expanduser() / "evaluations" / name[:120]
-
-
-def _find_weights(config: Config) -> Weights:
-    settings, path = config.model, Path(config.model.path).expanduser()
-    plain = settings.model_copy(update={"lora": None, "train": ["language"]})
-    if (path / "adapter_config.json").is_file():
-        return Weights(
-            path, plain.model_copy(update={"path": read_adapter(path).base_model_name_or_path}), merge_adapter
-        )
-    if not (run := run_of(path)):
-        run = run_of(Path(config.output).expanduser())
-        if run and read_environment(run)["config"]["model"]["path"] == settings.path:
-            warn(f"{settings.path} is the model before training. For the trained one, add model.path={config.output}")
-        return Weights(path, plain)
-    if read_environment(run)["command"] == "reward-model":
-        raise UserError(
-            f"{run} trained a reward model, which answers no questions. Its metrics.jsonl has its accuracy."
-        )
-    if checkpoint := checkpoint_of(path):
-        trained = model_of(checkpoint)
-        processor = settings.processor or trained.processor
-        kept = {"path": trained.path, "lora": trained.lora, "train": trained.train, "processor": processor}
-        return Weights(checkpoint, settings.model_copy(update=kept), load_checkpoint)
-    if not (run / "model").is_dir():
-        raise UserError(f"{run} has neither a checkpoint nor a final model yet.")
-    return Weights(run / "model", plain.model_copy(update={"path": str(run / "model")}))
 
 
 def _identity(config: Config, weights: Weights, found: Findings) -> dict[str, Any]:
@@ -187,8 +149,15 @@ def _identity(config: Config, weights: Weights, found: Findings) -> dict[str, An
         "reward model": judge and weights_fingerprint(model_folder(judge.path, weights=True), HEAD_FILE),
         "reward files": _digest(own.read_bytes() for own in sources if own.is_file()),
         "reward_settings": config.reward_settings.model_dump(mode="json", exclude=services, exclude_none=True),
-        "agent": config.agent and config.agent.model_dump(include={"options", "max_turns", "history"}),
+        "agent": config.agent and _agent_identity(config, config.agent),
     }
+
+
+def _agent_identity(config: Config, agent: AgentConfig) -> dict[str, Any]:
+    """The data's fingerprint holds a task, and nothing of how its states are made."""
+    states = config.data.model_dump(include={"system", "max_prompt_tokens", "crop_audio", "video"})
+    played = agent.model_dump(include={"options", "max_turns", "history", "success"})
+    return {"class": agent.environment.rpartition(":")[2]} | played | states
 
 
 def _digest(pieces: Iterable[bytes]) -> str:
@@ -197,9 +166,13 @@ def _digest(pieces: Iterable[bytes]) -> str:
 
 @contextmanager
 def _started(
-    config: Config, weights: Weights, family: Family, prompt: Prompt, longest: int, folder: Path
-) -> Iterator[tuple[Policy, Engine]]:
+    config: Config, weights: Weights, family: Family, dataset: Dataset, longest: int, folder: Path
+) -> Iterator[tuple[Policy, Engine, Callable[[], None]]]:
     with open_player(config, family) as player, torch.no_grad():
+        prompts, most = map(dataset.prompt, dataset.usable), config.eval.max_new_tokens
+        states = (own for task in prompts for own in player.first_states([task], most)) if player else prompts
+        if not (prompt := next((own for own in states if isinstance(own, Prompt)), None)):
+            raise UserError(f"No task of {dataset.name} starts. `lightrft check` says why.")
         policy = Policy(family)
         if weights.tune:
             weights.tune(policy, weights.path)
@@ -208,13 +181,13 @@ def _started(
                 engine.sync()
             if engine.has_own_weights:
                 _require_agreement(policy, engine, prompt, config)
-            yield policy, engine
+            yield policy, engine, partial(_require_agreement, policy, engine, prompt, config)
 
 
 def _require_agreement(policy: Policy, engine: Engine, prompt: Prompt, config: Config) -> None:
     """Or an engine that passed over the weights that it was sent would score another model."""
     short = Sampling(samples=8, max_new_tokens=min(16, config.eval.max_new_tokens), temperature=1.0)
-    groups = by_state(engine.sample([prompt], [0], short))
+    groups = engine.sample([prompt], [0], short)
     sampled = torch.tensor([value for own in completions_of(groups) for value in own.logprobs])
     gap = max(ranks.gather(float((policy(groups).logprobs.cpu() - sampled).abs().mean())))
     if not gap <= (bound := config.rollout.max_logprob_gap or GAP_BOUNDS[policy.dtype]):

@@ -1,12 +1,17 @@
-"""Folders that appear whole or not at all."""
+"""Files and folders that appear whole or not at all, and have one writer."""
 
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from typing import BinaryIO
 
-from lightrft.errors import UserError
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from lightrft.errors import RunError, UserError
 
 
 def require_unused(folder: Path) -> None:
@@ -46,3 +51,46 @@ def written_aside(folder: Path) -> Iterator[Path]:
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file that becomes `path` once it is whole, whoever else writes there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with scratch.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path, comfort: str = "The checkpoints are whole.") -> Iterator[None]:
+    """Word a failure of the block, such as a full disk."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"{path} could not be written: {error}. {comfort}") from None
+
+
+def lock_folder(folder: Path, held: ExitStack, if_busy: str) -> None:
+    """Make it, and keep other processes out until `held` ends."""
+    make_folder(folder)
+    try:
+        held.enter_context(FileLock(folder / ".lock", timeout=0))
+    except Timeout:
+        raise UserError(if_busy) from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
+
+
+def is_locked(folder: Path) -> bool:
+    try:
+        with FileLock(folder / ".lock", timeout=0) if (folder / ".lock").exists() else nullcontext():
+            return False
+    except Timeout:
+        return True

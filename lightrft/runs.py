@@ -9,6 +9,7 @@ from lightrft.errors import UserError
 from lightrft.textfile import read_text
 
 FORMAT_VERSION = 1
+LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl")
 
 
 def read_environment(run: Path) -> dict[str, Any]:
@@ -17,9 +18,13 @@ def read_environment(run: Path) -> dict[str, Any]:
         version = environment["format_version"]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{run / 'environment.json'} is damaged, or was not written by LightRFT.") from None
-    if version > FORMAT_VERSION:
-        raise UserError(f"{run} has format version {version}, from a later LightRFT. Upgrade to open it.")
+    require_known(run, version, FORMAT_VERSION)
     return environment
+
+
+def require_known(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(f"{path} has format version {version}, from a later LightRFT. Upgrade to open it.")
 
 
 def whole_lines(log: Path) -> Iterator[tuple[int, bytes]]:

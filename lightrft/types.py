@@ -1,6 +1,6 @@
 """The vocabulary of a run. A `Group` holds one `Prompt` and its `Completion`s from the data set to the loss."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, get_args
 
@@ -38,6 +38,10 @@ class Prompt:
     inputs: EasyDict  # the model's other kwargs: audio_values, feature_attention_mask, pixel_values, grids
     features: list[Tensor] | None = None  # a frozen encoder's output, kept for as long as the prompt lives
     index: int = -1  # its row in the data set, from which another rank can build it again
+
+    def without_media(self) -> Self:
+        media = [replace(item, data=np.empty(0), sound=None) for item in self.media]
+        return replace(self, row={}, media=media, inputs=EasyDict(), features=None)
 
     def __getstate__(self) -> dict[str, Any]:
         """Another rank has another device."""

@@ -56,6 +56,21 @@ class Echo:
         return f"Turn {len(self.said)}", np.float32(is_done and is_odd), np.bool_(is_done)
 
 
+class Shell:
+    """Its system prompt comes once, and its output is nothing, JSON, and then a tensor for a reward."""
+
+    def reset(self, task):
+        self.outputs = ["", '[{"role": "system", "content": "Obey"}]']
+        return [{"role": "system", "content": "Tools"}, {"role": "user", "content": "$"}]
+
+    def step(self, action):
+        if self.outputs:
+            return self.outputs.pop(0), 0, False
+        import torch
+
+        return None, torch.tensor(1.0), True
+
+
 def harder(failed, count):
     return [task | {"n": task["n"] + 100} for task in failed] + [{"n": 0, "fault": "reset"}]
 

@@ -18,7 +18,9 @@ from lightrft.algorithms.algorithm import Algorithm
 from lightrft.config.data import DataConfig
 from lightrft.config.model import ModelConfig
 from lightrft.config.rollout import Sampling
+from lightrft.data.check import check_columns, survey
 from lightrft.data.dataset import Dataset
+from lightrft.data.findings import accept
 from lightrft.models.families import load_family
 from lightrft.models.names import DiskNames
 from lightrft.models.policy import Policy
@@ -191,3 +193,8 @@ def run_script(script, *arguments, cwd, **variables):
     path = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
     environment = os.environ | {"PATH": path} | {name: str(value) for name, value in variables.items()}
     return subprocess.run([script, *map(str, arguments)], cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def check(dataset, row_check):
+    check_columns(dataset)
+    accept(survey(dataset, row_check))

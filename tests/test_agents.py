@@ -90,6 +90,29 @@ def test_a_fault_costs_its_episode_only(text_model, tmp_path, capsys, fault, rea
     assert set(psutil.Process().children()) <= before
 
 
+def test_observations_stay_text_under_the_first_system_prompt_and_a_judge_reads_the_turns(text_model, tmp_path, server):
+    server.answer = lambda body: chat_reply("Score: 5")
+    judge = (
+        f"{{url: '{server.url}', model: m, template: '{{% for t in turns %}}<{{{{ t.observation }}}}>{{% endfor %}}'}}"
+    )
+    settings = f"agent.environment={FILE}:Shell", "agent.side_by_side=1", "agent.history=0", "data.system=Other"
+    rewards = "rewards={environment: 1, judge: 1}", f"reward_settings.judge={judge}"
+    run = train(text_model, tmp_path, *settings, *rewards, "train.steps=1", "rollout.prompts=1", "rollout.samples=2")
+    episode, seen = read_log(run, "samples")[0]["completions"][0], ["$", "", '[{"role": "system", "content": "Obey"}]']
+    form = "<|im_start|>system\nTools<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+    assert [turn["prompt"] for turn in episode["turns"]] == list(map(form.format, seen))
+    assert episode["rewards"] == {"environment": 1, "judge": 0.5}
+    assert server.requests[0].body["messages"][0]["content"].startswith("".join(map("<{}>".format, seen)))
+
+
+def test_a_held_out_task_is_never_proposed(text_model, tmp_path, capsys):
+    held_out = [{"turns": "2", "n": "101", "id": "a"}]  # as from a CSV file
+    settings = f"agent.curriculum.proposer={FILE}:harder", "train.steps=1", "eval.max_new_tokens=1"
+    run = train(text_model, tmp_path, *settings, tasks=[{"n": 1, "turns": 2}], eval_dataset=held_out)
+    assert read_log(run)[-1]["accepted_tasks"] == 0
+    assert "1 proposed tasks are left out" in capsys.readouterr().err
+
+
 def test_a_run_that_loses_every_episode_stops(text_model, tmp_path):
     with pytest.raises(RunError, match="Every episode was lost, 3 times"):
         train(
@@ -179,7 +202,7 @@ def test_a_run_killed_in_mid_phase_resumes_to_the_same_result(text_model, tmp_pa
 
 
 def test_check_and_eval_take_an_agents_config(text_model, tmp_path, capsys):
-    write_rows(tasks := tmp_path / "tasks.jsonl", TASKS)
+    write_rows(tasks := tmp_path / "tasks.jsonl", [*TASKS, {"fault": "reset"}])
     run = train(
         text_model, tmp_path / "run", f"data.train={tasks}", f"data.eval={tasks}", "eval.max_new_tokens=4", tasks=None
     )
@@ -187,7 +210,12 @@ def test_check_and_eval_take_an_agents_config(text_model, tmp_path, capsys):
     assert "user\nBegin 0" in capsys.readouterr().out
     assert run_command("eval", run / "config.yaml", f"model.path={run}") == 0
     [results] = run.glob("evaluations/*/results.json")
-    assert json.loads(results.read_text())["intact"]["reward"] == read_log(run)[-1]["eval/success"]
+    figures = json.loads(results.read_text())["intact"]
+    assert (figures["success"], figures["lost_episodes"]) == (read_log(run)[-1]["eval/success"], 1)
+    assert figures["success"] == pytest.approx(figures["reward"] * 4 / 5)
+    for command, more in (("eval", f"model.path={run}"), ("train", "train.steps=3")):
+        assert run_command(command, run / "config.yaml", more, f"agent.environment={FILE}:Shell") == 2
+        assert "'class': 'Echo'" in capsys.readouterr().err
 
 
 def test_it_learns_a_game_of_two_sounds(audio_model, tmp_path):

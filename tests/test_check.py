@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch.distributed as dist
-from helpers import noise, read_log, run_command, run_tool, small_config, varied
+from helpers import check, noise, read_log, run_command, run_tool, small_config, varied
 from media import picture
 
 import lightrft
@@ -19,7 +19,7 @@ from lightrft import RunError
 from lightrft.config.data import DataConfig
 from lightrft.config.model import ModelConfig
 from lightrft.data import dataset as dataset_module
-from lightrft.data.check import check, survey
+from lightrft.data.check import survey
 from lightrft.data.dataset import Dataset
 from lightrft.data.files import read_rows, write_rows
 from lightrft.models.families import load_family

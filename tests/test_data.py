@@ -5,13 +5,12 @@ import random
 import numpy as np
 import pytest
 import soundfile
-from helpers import noise, prompts_for, tone
+from helpers import check, noise, prompts_for, tone
 
 from lightrft import UserError
 from lightrft.config.data import DataConfig
 from lightrft.config.model import ModelConfig
 from lightrft.data.audio import load_audio
-from lightrft.data.check import check
 from lightrft.data.dataset import Dataset
 from lightrft.data.files import read_rows, write_rows
 from lightrft.data.rows import parse_row

@@ -17,7 +17,7 @@ import lightrft
 from lightrft.data.files import write_rows
 from lightrft.report.health import Health
 from lightrft.report.previews import spectrogram
-from lightrft.report.samples import token_texts
+from lightrft.report.recorder import token_texts
 from lightrft.report.shown import spread
 
 SOUND = {
@@ -51,13 +51,16 @@ def data_of(page):
         ({"reward/exact": None}, None),
         ({"entropy": 0.05}, "Entropy is collapsing.*train.lr"),
         ({"entropy": 0.05, "accuracy": 0.95}, None),
+        ({"entropy": 0.05, "reward": 1}, None),
+        ({"reward/penalty": 0}, None),
+        ({"skipped_updates": 1}, "not finite.*train.lr"),
         ({"kl": 1.5}, "KL is running away.*algorithm.kl.coef"),
         ({"kl": 1.5, "length": 2}, None),
         ({"kl": None, "entropy": None}, None),
     ],
 )
 def test_a_sign_is_named_once_with_its_setting(change, words):
-    health = Health(False)
+    health = Health({"rewards": {"exact": 1, "penalty": -1}}, [])
     said = [
         text for step in range(40) for text in health.observe(SOUND | {"step": step} | (change if step > 15 else {}))
     ]
@@ -203,3 +206,22 @@ def test_print_samples_shows_each_step_as_text(text_model, tmp_path, capsys, com
     assert printed.count("user\nHi \\x1b[31m[bold]<|im_end|>") == 2
     assert "\x1b" not in printed
     assert (">>> yes<|im_end|>" in printed) == (command is lightrft.sft)
+
+
+def test_weights_and_biases_without_a_key_is_refused_before_weights_load(text_model, tmp_path, monkeypatch, no_weights):
+    import wandb
+
+    for name in ("WANDB_API_KEY", "WANDB_MODE"):
+        monkeypatch.delenv(name, raising=False)
+    variables = {"NETRC": tmp_path / "none", "WANDB_BASE_URL": "http://127.0.0.1:1", "WANDB_ERROR_REPORTING": "false"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(lightrft.UserError, match="wandb login"):
+        lightrft.train(small_config(text_model, tmp_path, "report.wandb={}"), [{"prompt": "?"}], [varied])
+    wandb.teardown()
+
+
+def test_a_sink_that_fails_is_named_and_costs_nothing(audio_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("lightrft.report.sinks.TensorBoard.log", lambda *_: 1 / 0)
+    assert (train(audio_model, tmp_path, "report.tensorboard=true") / "model").is_dir()
+    assert capsys.readouterr().err.count("TensorBoard gets no more metrics") == 1

@@ -67,8 +67,9 @@ class Algorithm:
     @property
     def needs_advantage(self) -> bool:
         """Whether a group with no advantage gives no gradient and decides nothing, so that it can be left out."""
-        has_own_term = self.kl_coef or self.settings.entropy.coef or self.has_critic or self.settings.kl.stop_at
-        return not has_own_term and self.preset.loss in ("clip", "gspo", "gmpo", "cispo")
+        has_own_term = self.kl_coef or self.settings.entropy.coef or self.has_critic
+        is_counted = self.settings.kl.stop_at or self.needs_old
+        return not (has_own_term or is_counted) and self.preset.loss in ("clip", "gspo", "gmpo", "cispo")
 
     def keeps(self, rewards: Tensor) -> bool:
         return bool(self.parts["filter"](rewards))

@@ -12,9 +12,10 @@ import pyarrow
 import pyarrow.parquet
 from filelock import FileLock
 
-from lightrft.data.cache import cache_folder, digest, replacing, stamp
+from lightrft.data.cache import cache_folder, digest, stamp
 from lightrft.data.table import Lazy, Table
 from lightrft.errors import UserError
+from lightrft.folders import replacing
 
 _BATCH_BYTES = 2**24
 

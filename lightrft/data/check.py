@@ -13,7 +13,7 @@ from lightrft.console import say
 from lightrft.data.cache import digest
 from lightrft.data.columns import dig, find_columns, path_to
 from lightrft.data.dataset import Dataset
-from lightrft.data.findings import RECORD, Findings, accept
+from lightrft.data.findings import RECORD, Findings
 from lightrft.data.passed import Passed
 from lightrft.data.unread import check_no_media_is_passed_over
 from lightrft.data.workers import in_parallel
@@ -24,11 +24,6 @@ from lightrft.types import KINDS, Prompt
 RowCheck = Callable[[int, Prompt], int | None]
 _CHUNK_ROWS = 32
 _SECONDS_BETWEEN_NOTES = 30
-
-
-def check(dataset: Dataset, row_check: RowCheck) -> None:
-    check_columns(dataset)
-    accept(survey(dataset, row_check))
 
 
 def survey(dataset: Dataset, row_check: RowCheck, rules: Any = None) -> Findings:

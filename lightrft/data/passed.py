@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from lightrft.console import warn
-from lightrft.data.cache import cache_folder, digest, replacing, stamp
+from lightrft.data.cache import cache_folder, digest, stamp
 from lightrft.data.dataset import Dataset
 from lightrft.data.segments import Segment
 from lightrft.data.sources import locate
+from lightrft.folders import replacing
 
 _PACKAGES = ("transformers", "tokenizers", "torch", "numpy", "soundfile", "soxr", "av", "pillow", "jinja2")
 _SETTLED_SECONDS = 2.0  # a file that is written twice within one tick of its disk's clock keeps its stamp

@@ -41,7 +41,11 @@ def observe(observation: Any, base: Path, reader: Reader, settings: DataConfig) 
     raw = observation if isinstance(observation, Mapping) else {"prompt": observation}
     if unread := [key for key in raw if key not in ("prompt", *KINDS)]:
         raise UserError(f"an observation has prompt, {', '.join(KINDS)}, but no '{unread[0]}'")
-    row = parse_row({"prompt": "", **raw}, DataConfig(system=settings.system))
+    if isinstance(prompt := raw.get("prompt", ""), str):  # it is text, even if it is empty or looks like JSON
+        prompt = [{"role": "user", "content": [{"type": "text", "text": prompt}]}]
+        if raw.keys() <= {"prompt"}:
+            return prompt, []
+    row = parse_row({**raw, "prompt": prompt}, DataConfig())
     if row.reply is not None:
         raise UserError("an observation cannot end with the assistant's turn")
     return row.messages, [decode(*item, base, reader, settings) for item in row.media]

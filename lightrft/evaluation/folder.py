@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from lightrft import ranks
-from lightrft.errors import RunError, UserError, differences
+from lightrft.errors import UserError, differences
 from lightrft.evaluation.results import Record
-from lightrft.folders import flush, make_folder
+from lightrft.folders import flush, lock_folder, replacing, writing
+
+_COMFORT = "The same command goes on from here."
 
 
 class EvalFolder:
@@ -26,26 +26,19 @@ class EvalFolder:
     @contextmanager
     def claimed(self) -> Iterator[list[Record]]:
         """Yields the records that are there already."""
-        lock = FileLock(self.path / ".lock")
-
-        def claim() -> list[Record]:
-            make_folder(self.path)
-            try:
-                lock.acquire(timeout=0)
-                return self._resume()
-            except Timeout:
-                raise UserError(f"Another evaluation is writing to {self.path}.") from None
-            except OSError as error:
-                raise UserError(f"Cannot use {error.filename}: {error.strerror}. {self.remedy}") from None
-            except (ValueError, KeyError, TypeError):
-                raise UserError(f"{self.path} is damaged, or was not written by LightRFT. {self.remedy}") from None
-
-        try:
-            records = ranks.first_does(claim)
+        with ExitStack() as held:
+            records = ranks.first_does(lambda: self._claim(held))
             self.write("evaluation.json", self.identity)
             yield records
-        finally:
-            lock.release()
+
+    def _claim(self, held: ExitStack) -> list[Record]:
+        lock_folder(self.path, held, f"Another evaluation is writing to {self.path}.")
+        try:
+            return self._resume()
+        except OSError as error:
+            raise UserError(f"Cannot use {error.filename}: {error.strerror}. {self.remedy}") from None
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{self.path} is damaged, or was not written by LightRFT. {self.remedy}") from None
 
     def _resume(self) -> list[Record]:
         written = self.answers.read_bytes() if self.answers.exists() else b""
@@ -59,21 +52,19 @@ class EvalFolder:
         return list(records.values())
 
     def append(self, records: list[Record]) -> None:
-        self._put(self.answers, "a", "".join(json.dumps(record) + "\n" for record in records))
+        def add() -> None:
+            with writing(self.answers, _COMFORT):
+                with self.answers.open("a", encoding="ascii") as file:
+                    file.writelines(json.dumps(record) + "\n" for record in records)
+                flush(self.answers)
+
+        ranks.first_does(add)
 
     def write(self, name: str, content: Any) -> None:
         """In ASCII, because the benchmarks' scripts open files in the machine's own encoding."""
-        scratch = self.path / f".{name}.partial"
-        self._put(scratch, "w", json.dumps(content, indent=2) + "\n")
-        ranks.first_does(lambda: scratch.replace(self.path / name))
 
-    def _put(self, path: Path, mode: str, text: str) -> None:
-        def put() -> None:
-            try:
-                with path.open(mode, encoding="ascii") as file:
-                    file.write(text)
-                flush(path)
-            except OSError as error:
-                raise RunError(f"{path} could not be written: {error}. The same command goes on from here.") from None
+        def replace() -> None:
+            with writing(self.path / name, _COMFORT), replacing(self.path / name) as file:
+                file.write(json.dumps(content, indent=2).encode() + b"\n")
 
-        ranks.first_does(put)
+        ranks.first_does(replace)

@@ -1,6 +1,6 @@
 """From each row's answers to figures, and the tables that show them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
@@ -8,19 +8,21 @@ from lightrft.evaluation.benchmarks import prediction_of
 from lightrft.evaluation.statistics import majority, mean_interval, pass_at, share_interval
 from lightrft.evaluation.tables import grouped, show_table, shown, with_interval
 from lightrft.rewards.base import Reward, samples_of
-from lightrft.types import Group
+from lightrft.rewards.scoring import Rewards, known_mean
+from lightrft.types import Episode, Group
 
 Record = dict[str, Any]  # a line of answers.jsonl
 Figures = dict[str, Any]
 
 
-def record_of(group: Group, media: str, graded: Reward | None) -> Record:
+def record_of(group: Group, media: str, graded: Reward | None, rewards: Rewards) -> Record:
     """`graded` is the reward that says what is right, if the config has one."""
     prompt, texts = group.prompt, [text for text, _ in samples_of([group])]
     completions = [
         {"text": own.text, "tokens": len(own.token_ids), "truncated": own.truncated}
         | {"rewards": own.rewards, "reward": own.reward}
         | ({"answer": graded.parse(text, prompt.row)} if graded and graded.parse else {})
+        | ({"success": rewards.has_succeeded(own), "fault": own.fault} if isinstance(own, Episode) else {})
         for own, text in zip(group.completions, texts, strict=True)
     ]
     prediction = prediction_of(texts[0], prompt.row)
@@ -39,7 +41,7 @@ def figures_of(records: list[Record], graded: Reward | None) -> Figures:
     rows = [record["completions"] for record in records]
     every, k = [own for row in rows for own in row], len(rows[0])
     figures: Figures = {"rows": len(rows), "samples": k}
-    rewards = [mean for row in rows if (mean := _mean(own["reward"] for own in row)) is not None]
+    rewards = [mean for row in rows if (mean := known_mean(own["reward"] for own in row)) is not None]
     if graded:
         right = [[own["rewards"][graded.name] == 1 for own in row] for row in rows]
         shares = [fmean(own) for own in right]
@@ -49,10 +51,14 @@ def figures_of(records: list[Record], graded: Reward | None) -> Figures:
                 figures[f"pass@{drawn}"] = fmean(pass_at(drawn, own) for own in right)
             figures["majority"] = fmean(map(majority, ([own["answer"] for own in row] for row in rows), right))
         figures["unparsed"] = fmean(own["answer"] is None for own in every)
-    figures["reward"] = _mean(rewards)
+    if "success" in every[0]:
+        shares = [fmean(own["success"] for own in row) for row in rows]
+        figures |= {"success": fmean(shares), "interval": share_interval(shares, k)}
+        figures["lost_episodes"] = sum(own["fault"] is not None for own in every)
+    figures["reward"] = known_mean(rewards)
     figures.setdefault("interval", mean_interval(rewards))
     for name in dict.fromkeys(name for own in every for name in own["rewards"]):
-        figures[f"reward/{name}"] = _mean(own["rewards"].get(name) for own in every)
+        figures[f"reward/{name}"] = known_mean(own["rewards"].get(name) for own in every)
     return figures | {
         "reward_failures": sum(None in own["rewards"].values() for own in every),
         "truncated": fmean(own["truncated"] for own in every),
@@ -60,15 +66,10 @@ def figures_of(records: list[Record], graded: Reward | None) -> Figures:
     }
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
-
-
 def show_results(results: Mapping[str, Figures]) -> None:
     """A column for each state of the media, and then the breakdowns."""
     first = results["intact"]
-    main = "accuracy" if "accuracy" in first else "reward"
+    main = next(name for name in ("success", "accuracy", "reward") if name in first)
     label = f"{main} (mean@{first['samples']})" if first["samples"] > 1 else main
     lines = [[f"{first['rows']:,} rows", *(results if len(results) > 1 else [""])]]
     lines.append([label, *(with_interval(own, main) for own in results.values())])

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import fmean
 from typing import Any
 
 from lightrft import ranks
@@ -13,7 +12,7 @@ from lightrft.evaluation.statistics import mean_interval, share_interval
 from lightrft.models.policy import Policy
 from lightrft.rewards.scoring import Rewards
 from lightrft.rollout import Engine, add_text
-from lightrft.types import Completion, Group, Prompt
+from lightrft.types import Completion, Group, Prompt, Turn, episodes_of
 
 
 def batches_of(rows: Sequence[int], config: Config) -> list[list[int]]:
@@ -40,6 +39,8 @@ def evaluate(
     own = []
     for batch, upcoming in pairwise([*map(ranks.own, batches_of(dataset.usable, config)), []]):
         groups = answer(dataset.prompts(batch, upcoming), engine, policy, rewards, config)
+        for episode in episodes_of(groups):
+            episode.turns = [Turn(state.without_media(), action) for state, action in episode.turns]
         own += [(group.prompt.id, group.completions) for group in groups]
     rows = ranks.joined(own)
     records = [
@@ -52,9 +53,8 @@ def evaluate(
 
 def _intervals(rows: list[list[Completion]], rewards: Rewards) -> dict[str, float]:
     """The ends of each main figure's 95% interval."""
-    means = [fmean(known) for row in rows if (known := [own.reward for own in row if own.reward is not None])]
-    found = {"reward": mean_interval(means)}
     by_row = list(map(rewards.summarize, rows))
+    found = {"reward": mean_interval([own["reward"] for own in by_row if own["reward"] is not None])}
     for name in {"accuracy", "success"} & by_row[0].keys():
         found[name] = share_interval([own[name] or 0.0 for own in by_row], len(rows[0]))
     ends = (

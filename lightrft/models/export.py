@@ -11,14 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lightrft import ranks
 from lightrft.console import warn
-from lightrft.errors import RunError
-from lightrft.folders import written_aside
+from lightrft.folders import writing, written_aside
 from lightrft.models.names import DiskNames
 from lightrft.models.network import Network
 from lightrft.models.scorer import HEAD_FILE, Scorer
@@ -37,12 +35,8 @@ def export_model(policy: Network, out: Path) -> None:
     files = _updated_files(policy, rounding)
 
     def write() -> None:
-        try:
+        with writing(out, "`lightrft export` can write it from a checkpoint."):
             _write_model(policy, files, out)
-        except (OSError, SafetensorError) as error:
-            raise RunError(
-                f"{out} could not be written: {error}. `lightrft export` can write it from a checkpoint."
-            ) from None
 
     ranks.first_does(write, together=lambda: deque(files, 0))
     if rounding[1] and (lost := (rounding[0] / rounding[1]) ** 0.5) > _NOTABLE_ROUNDING:

@@ -25,6 +25,7 @@ def run_quickstart(task: str, out: Path) -> None:
     say("Training by GRPO.")
     run = run_rl(config)
     _show_result(run, read_rows(Path(str(config.data.eval))))
+    say(f"Open {run / 'report.html'} for its curves and samples.")
     say(f"To train on your own data, start from {run / 'config.yaml'} and {config.data.train}.")
 
 

@@ -3,7 +3,10 @@
 
 const COLOURS = ["#2a6fdb", "#e0702a", "#2a9d62", "#b04fc4", "#c9a100", "#d6456b", "#1fa3b5", "#8a8f98"];
 const colourOf = (number) => COLOURS[number % COLOURS.length];
-const shortly = (value) => (value === null ? "failed" : String(Number(value.toPrecision(3))));
+function shortly(value) {
+  if (value === null) return "failed";
+  return value && Math.abs(value) < 1e-3 ? value.toExponential(1) : String(Number(value.toPrecision(3)));
+}
 
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -82,7 +85,7 @@ function chart(title, lines) {
 }
 
 const MAIN_CURVES = [
-  [/^reward$/, "Reward"], [/^reward\/(.*)/s, "Reward: $1"], [/^success$/, "Success"],
+  [/^reward$/, "Reward"], [/^reward\/(.*)/s, "Reward: $1"], [/^(success|accuracy)$/, "Training $1"],
   [/^eval\/(success|accuracy|reward|loss)$/, "Held-out $1"], [/^kl$/, "KL from the reference"], [/^entropy$/, "Entropy"],
   [/^length$/, "Length in tokens"], [/^flat_groups$/, "Share of flat groups"], [/^truncated$/, "Share truncated"],
   [/^logprob_gap$/, "Log-prob gap"], [/^loss$/, "Loss"], [/^grad_norm$/, "Gradient norm"],
@@ -93,10 +96,10 @@ function curves(runs) {
   const take = (pattern) => [...left].filter((key) => pattern.test(key) && left.delete(key));
   const across = (key, title) => {
     const lines = runs.map(({ name, curves }, number) => {
-      const [low, high] = ["low", "high"].map((end) => curves[`${key.replace("eval/", "eval/interval/")}/${end}`]);
+      const [low, high] = ["low", "high"].map((end) => curves[key.startsWith("eval/") && `eval/interval/${key.slice(5)}/${end}`]);
       return { label: runs.length > 1 ? name : "", colour: colourOf(number), points: curves[key], low, high };
     }).filter((line) => line.points);
-    return chart(lines.some((line) => line.low) ? `${title}, with its 95% interval` : title, lines);
+    return chart(lines.some((line) => line.low) ? `${title} (95% interval)` : title, lines);
   };
   const main = MAIN_CURVES.map(([pattern, title]) => take(pattern).map((key) => across(key, key.replace(pattern, title))));
   const phases = take(/^seconds\//);

@@ -9,7 +9,6 @@ from typing import Any
 
 from lightrft.config import Config
 from lightrft.console import say, warn
-from lightrft.errors import UserError
 from lightrft.report.health import Health
 from lightrft.report.page import write_page
 from lightrft.report.sinks import open_sinks
@@ -22,24 +21,24 @@ _MOST_TIME = 0.02  # of a run, for refreshing its page
 def reporting(config: Config, run: Path, settle: Callable[[], None]) -> Iterator[Callable[[int, dict[str, Any]], None]]:
     """Yield what is called with each step's metrics, once they are logged. `settle` waits for the run's files."""
     settings, earlier = config.report, read_metrics(run)
-    health = Health.of(read_environment(run), earlier)
+    health = Health(read_environment(run), earlier)
     sinks = open_sinks(config, run, earlier[-1]["step"] + 1 if earlier else 0)
     due, has_failed = 0.0 if settings.every_seconds else math.inf, True
 
     def refresh() -> float:
         started = time.monotonic()
-        try:
+        with _only_warning(f"{run / 'report.html'} could not be written"):
             settle()
             write_page([run], run / "report.html", settings.max_mb)
-        except (OSError, UserError) as error:
-            warn(f"{run / 'report.html'} could not be written: {error}")
         return time.monotonic() - started
 
     def report(step: int, metrics: dict[str, Any]) -> None:
         nonlocal due
-        numbers = {name: float(own) for name, own in metrics.items() if own is not None}
-        for sink in sinks:
-            sink.log(step, numbers)
+        for sink in list(sinks):
+            sinks.remove(sink)
+            with _only_warning(f"{type(sink).__name__} gets no more metrics"):
+                sink.log(step, {name: float(own) for name, own in metrics.items() if own is not None})
+                sinks.append(sink)
         for sign in health.observe(metrics | {"step": step}):
             warn(sign)
         if step and time.monotonic() >= due:
@@ -52,4 +51,13 @@ def reporting(config: Config, run: Path, settle: Callable[[], None]) -> Iterator
     finally:
         refresh()
         for sink in sinks:
-            sink.close(has_failed)
+            with _only_warning(f"{type(sink).__name__} may lack the last metrics"):
+                sink.close(has_failed)
+
+
+@contextmanager
+def _only_warning(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn(f"{what}: {error}")

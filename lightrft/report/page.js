@@ -36,11 +36,12 @@ function completionRow([completion, count]) {
   const said = !turns ? shaded(completion) : turns.map((turn, at) => [
     html("details", {}, html("summary", {}, `turn ${at + 1}, `, signed(turn.advantage)), seen(turn)), shaded(turn),
   ]);
+  const isSampled = Boolean(turns?.length || completion.logprobs?.length || advantage);
   const parts = Object.entries(rewards).map(([name, value]) => `${name} ${shortly(value)}`);
   const notes = [count > 1 && `${count} times`, truncated && "truncated", fault && `lost: ${fault}`];
-  const scores = [...notes, parts.length > 1 && `reward ${shortly(reward)}`, ...parts, " "].filter(Boolean).join(", ");
+  const scores = [...notes, parts.length > 1 && `reward ${shortly(reward)}`, ...parts, isSampled && " "].filter(Boolean).join(", ");
   return html("div", { class: "completion" },
-    html("div", {}, said), html("div", { class: "soft" }, scores, parts.length > 0 && signed(advantage)));
+    html("div", {}, said), html("div", { class: "soft" }, scores, isSampled && signed(advantage)));
 }
 
 function groupCard([group, completions]) {

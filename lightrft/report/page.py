@@ -11,8 +11,8 @@ from statistics import fmean
 from typing import Any
 
 from lightrft.console import printable, say
-from lightrft.data.cache import replacing
 from lightrft.errors import UserError
+from lightrft.folders import replacing
 from lightrft.report.health import Health
 from lightrft.report.shown import ShownSamples, data_of
 from lightrft.runs import read_environment, read_metrics
@@ -49,8 +49,8 @@ def run_report(runs: list[Path], out: Path | None, max_mb: float) -> None:
 def write_page(runs: list[Path], out: Path, max_mb: float) -> None:
     for run in runs:
         if not (run / "environment.json").is_file():
-            inside = [f" Did you mean {own.parent}?" for own in sorted(run.glob("*/environment.json"))[:1]]
-            raise UserError(f"{run} is not a run folder: it has no environment.json.{''.join(inside)}")
+            inside = " or ".join(str(own.parent) for own in sorted(run.glob("*/environment.json")))
+            raise UserError(f"{run} is not a run folder. {f'Did you mean {inside}?' if inside else 'Name its output.'}")
     samples, room = [ShownSamples(run) for run in runs], int(max_mb * 10**6) - len(_page({})) - 100
     summaries = [_summary(run, name, own.count) for run, name, own in zip(runs, _names(runs), samples, strict=True)]
     points = _MOST_POINTS
@@ -86,6 +86,8 @@ def _summary(run: Path, name: str, groups: int) -> dict[str, Any]:
         for key, value in line.items():
             if key != "step" and isinstance(value, int | float):
                 curves.setdefault(key, []).append([line["step"], value])
+    if not environment.get("preset", {}).get("kl_coef"):
+        curves.pop("kl", None)  # it has no reference, and logs 0
     config, command = environment["config"], environment["command"]
     facts = [config["algorithm"]["name"] if command == "train" else command, config["model"]["path"]]
     return {
@@ -93,7 +95,7 @@ def _summary(run: Path, name: str, groups: int) -> dict[str, Any]:
         "facts": printable(", ".join([*facts, environment["hardware"]["device"]])),
         "step": metrics[-1]["step"] if metrics else 0,
         "groups": groups,
-        "warnings": list(Health.of(environment, metrics).found.values()),
+        "warnings": list(Health(environment, metrics).found.values()),
         "curves": curves,
     }
 

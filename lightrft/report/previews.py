@@ -7,7 +7,8 @@ import soundfile
 import soxr
 from PIL import Image
 
-from lightrft.data.cache import digest, replacing
+from lightrft.data.cache import digest
+from lightrft.folders import replacing
 from lightrft.types import Media
 
 _RATE, _WINDOW, _RANGE_DB = 16_000, 400, 70
@@ -16,7 +17,12 @@ _COLOURS = np.array([(12, 8, 40), (110, 28, 110), (220, 80, 60), (252, 190, 70),
 
 
 def key_of(item: Media) -> str:
-    return f"{digest(item.data, item.sound and item.sound.data):016x}"
+    shown = item.data[_shown_frames(len(item.data))] if item.kind == "video" else item.data
+    return f"{digest(shown, item.sound and item.sound.data):016x}"
+
+
+def _shown_frames(count: int) -> np.ndarray:
+    return np.unique(np.linspace(0, count - 1, _FRAMES).astype(int))
 
 
 def write_preview(folder: Path, key: str, kind: str, data: np.ndarray, sound: np.ndarray | None, rate: float) -> None:
@@ -59,7 +65,7 @@ def _shrunk(pixels: np.ndarray, size: tuple[int, int]) -> Image.Image:
 
 def _strip(frames: np.ndarray) -> Image.Image:
     """Evenly spaced frames, four to a row."""
-    shown = [_shrunk(frames[at], _FRAME) for at in np.unique(np.linspace(0, len(frames) - 1, _FRAMES).astype(int))]
+    shown = [_shrunk(frames[at], _FRAME) for at in _shown_frames(len(frames))]
     width, height = (side + 2 for side in shown[0].size)
     strip = Image.new("RGB", (width * min(len(shown), 4), height * -(-len(shown) // 4)), "white")
     for at, frame in enumerate(shown):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lightrft.console import printable
+from lightrft.data.cache import digest
 from lightrft.errors import UserError
 from lightrft.runs import parse_line, read_environment, whole_lines
 
@@ -82,9 +83,12 @@ def data_of(run: Path, key: str) -> dict[str, str]:
 
 def _preview_from_source(run: Path, item: dict[str, Any]) -> str | None:
     """Release 0.1 logged only where an item lay. It may be there still."""
+    key = f"{digest(item['source'], item.get('span')):016x}"
+    if (run / "media" / f"{key}.jpg").exists():
+        return key
     from lightrft.config.data import VideoConfig
     from lightrft.data import audio, image, segments, video
-    from lightrft.report.previews import key_of, parts_of, write_preview
+    from lightrft.report.previews import parts_of, write_preview
 
     with suppress(UserError, OSError):
         source = segments.cut(item["source"], *(item.get("span") or (None, None)))
@@ -93,6 +97,6 @@ def _preview_from_source(run: Path, item: dict[str, Any]) -> str | None:
             "image": lambda: image.load_image(source, Path()),
             "video": lambda: video.load_video(source, Path(), VideoConfig(), 2**16),
         }[item["kind"]]()
-        write_preview(run / "media", key := key_of(media), *parts_of(media))
+        write_preview(run / "media", key, *parts_of(media))
         return key
     return None

@@ -1,11 +1,10 @@
 """TensorBoard and Weights & Biases. Each gets a step's training and evaluation together, on the axis `step`."""
 
-import importlib.util
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from lightrft.config import Config
-from lightrft.errors import UserError
+from lightrft.errors import UserError, require_extra
 
 
 class Sink(Protocol):
@@ -54,8 +53,19 @@ class Wandb:
 
 
 def check_sinks(config: Config) -> None:
-    if config.report.wandb and importlib.util.find_spec("wandb") is None:
-        raise UserError("wandb is not installed. In LightRFT's folder, run: pip install '.[wandb]'.")
+    if settings := config.report.wandb:
+        require_extra("wandb")
+        import wandb
+
+        own = wandb.setup().settings
+        if (settings.mode or own.mode) == "online" and not (own.api_key or own.identity_token_file or _in_netrc(own)):
+            raise UserError("Weights & Biases has no key. Run `wandb login`, or set report.wandb.mode=offline.")
+
+
+def _in_netrc(settings: Any) -> bool:
+    import requests
+
+    return requests.utils.get_netrc_auth(settings.base_url) is not None
 
 
 def open_sinks(config: Config, run: Path, first_step: int) -> list[Sink]:

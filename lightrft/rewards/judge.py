@@ -31,7 +31,7 @@ def judge_reward(settings: JudgeConfig) -> Reward:
     except TemplateError as error:
         raise UserError(f"{_SECTION}.template is not a valid Jinja template: {error}.") from None
     names = meta.find_undeclared_variables(jinja.parse(settings.template))
-    if "completion" not in names:
+    if not names & {"completion", "turns"}:  # an agent's turns hold its actions
         raise UserError(f"{_SECTION}.template must show the judge {{{{ completion }}}}.")
     chat = Chat(settings, _SECTION)
     closing = f"\n\nEnd your reply with 'Score: N', where N is from 0 (worst) to {settings.max_score} (best)."

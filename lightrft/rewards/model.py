@@ -51,9 +51,13 @@ class _RewardModel:
 
     @torch.no_grad()
     def score(self, groups: list[Group]) -> list[Score]:
-        judged, replies = [], []
+        judged, replies = [], list[Completion | Failure]()
         for group in groups:
-            prompt = self.own_prompt(group.prompt)
+            try:
+                prompt = self.own_prompt(group.prompt)
+            except UserError as error:  # of an agent's state, which no check has seen
+                replies += [Failure(str(error))] * len(group.completions)
+                continue
             own = [self._reply(prompt, completion.text) for completion in group.completions]
             judged.append(Group(prompt, [reply for reply in own if isinstance(reply, Completion)]))
             replies += own

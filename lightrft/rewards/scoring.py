@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -49,6 +49,9 @@ class Rewards:
                 )
 
     def check_row(self, prompt: Prompt) -> None:
+        if self.agent:  # as if it had been played
+            played = {"outcome": 0.0, "turns": [{"observation": "", "action": ""}]}
+            prompt = replace(prompt, row={"prompt": ""} | prompt.row | played)
         for reward in self.weights:
             if reward.check_row:
                 reward.check_row(prompt)
@@ -103,13 +106,13 @@ class Rewards:
 
     def summarize(self, completions: list[Completion]) -> dict[str, float | None]:
         metrics = {
-            "reward": _mean([completion.reward for completion in completions]),
+            "reward": known_mean([completion.reward for completion in completions]),
             "length": fmean(len(completion.token_ids) for completion in completions),
             "truncated": fmean(completion.truncated for completion in completions),
         }
         for reward in self.weights:
             values = [own.rewards[reward.name] for own in completions if reward.name in own.rewards]
-            metrics[f"reward/{reward.name}"] = _mean(values)
+            metrics[f"reward/{reward.name}"] = known_mean(values)
             metrics[f"reward_failures/{reward.name}"] = values.count(None)
             if reward.may_skip:
                 metrics[f"reward_skips/{reward.name}"] = len(completions) - len(values)
@@ -133,6 +136,6 @@ def _last_turn(episode: Episode, group: Group) -> Group:
     return Group(replace(episode.turns[-1].state, row=row), [episode])
 
 
-def _mean(values: list[float | None]) -> float | None:
+def known_mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None

@@ -1,11 +1,10 @@
 """What vLLM and SGLang cannot do, said before any weights load."""
 
-import importlib.util
 import os
 
 from lightrft.client import KEY_VARIABLE, Client
 from lightrft.config import Config
-from lightrft.errors import RunError, UserError
+from lightrft.errors import RunError, UserError, require_extra
 from lightrft.models.families.base import Family
 from lightrft.rollout.child import SERVED_NAME
 from lightrft.types import Prompt
@@ -23,11 +22,8 @@ def check_engine(config: Config, family: Family) -> None:
         raise UserError(
             f"{rollout.engine} cannot sample {family.config.model_type} models{why}. Set rollout.engine to {others}."
         )
-    if not rollout.url and importlib.util.find_spec(rollout.engine) is None:
-        raise UserError(
-            f"{rollout.engine} is not installed. In LightRFT's folder, run: pip install '.[{rollout.engine}]'. "
-            "Or start it in another environment with `lightrft serve`, and set rollout.url."
-        )
+    if not rollout.url:
+        require_extra(rollout.engine, " Or start it in another environment with `lightrft serve`, and set rollout.url.")
     for url in rollout.url:
         try:
             listed = Client(url, os.environ.get(KEY_VARIABLE), min(rollout.timeout, _GREETING_SECONDS)).call(

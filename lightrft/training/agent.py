@@ -36,6 +36,8 @@ class AgentTrainer(RLTrainer):
         self.settings, self.tasks, self.player = self.config.agent, tasks, engine.player
         self.store = ReplayStore(self.run.path / "replay", self.learner.policy.family)
         self.proposer = self.settings.curriculum and find_proposer(self.settings.curriculum)
+        held_out = self.eval_set if self.proposer else None
+        self.held_out = {_content(held_out.row(index).fields) for index in held_out.usable} if held_out else set()
         self.episode_guard, self.proposer_guard, self.proposer_fault = Guard(), Guard(), ""
 
     def learn(self, step: int, sampled: list[Group], kept: list[Group], timed: Stopwatch) -> Metrics:
@@ -47,6 +49,11 @@ class AgentTrainer(RLTrainer):
         groups = kept + replayed
         random.Random(derive_seed(self.config.train.seed, "mix", step)).shuffle(groups)
         metrics = super().learn(step, sampled, groups, timed)
+        if replayed and metrics["logprob_gap"]:  # no sampler drew the replayed tokens, and they must not hide its gap
+            fresh = sum(len(own.token_ids) for own in completions_of(kept) if own.reward is not None)
+            metrics["logprob_gap"] *= (
+                1 + sum(len(own.turns[0].action.token_ids) for own in episodes_of(replayed)) / fresh
+            )
         with timed("propose"):
             counts |= self._propose(step, sampled)
         line = "{tasks} tasks, {episodes} episodes, {pairs} pairs, {replayed_pairs} replayed pairs".format(**counts)
@@ -115,4 +122,12 @@ class AgentTrainer(RLTrainer):
             distinct = dict.fromkeys(json.dumps(task | {"id": None}, allow_nan=False) for task in tasks)
         except Exception as error:
             return f"The proposer failed, so the next tasks are the data's ({type(error).__name__}: {error})", []
-        return "", [json.loads(task) | {"id": f"proposed-{step}-{at}"} for at, task in enumerate(distinct)]
+        tasks = [task for task in map(json.loads, distinct) if _content(task) not in self.held_out]
+        if len(tasks) < len(distinct):
+            warn(f"{len(distinct) - len(tasks)} proposed tasks are left out, because they are held-out tasks.")
+        return "", [task | {"id": f"proposed-{step}-{at}"} for at, task in enumerate(tasks)]
+
+
+def _content(task: Fields) -> frozenset[tuple[str, str]]:
+    """As text, because a CSV file's 7 is a proposer's 7."""
+    return frozenset((str(key), str(value)) for key, value in task.items() if key != "id")

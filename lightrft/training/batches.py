@@ -1,9 +1,7 @@
 """A step's groups across ranks. Every rank knows all their tokens and rewards; one holds each group's media."""
 
 from collections import defaultdict
-from dataclasses import replace
 
-import numpy as np
 import torch
 from easydict import EasyDict
 
@@ -17,15 +15,10 @@ _WORTH_MOVING = 0.05  # of the heaviest rank's tokens: a move decodes the group'
 
 def shared(own: list[Group]) -> list[Group]:
     """The whole batch, from each rank's `ranks.own` share of it."""
-    groups = ranks.joined([Group(_without_media(group.prompt), group.completions, ranks.rank()) for group in own])
+    groups = ranks.joined([Group(group.prompt.without_media(), group.completions, ranks.rank()) for group in own])
     for light, group in zip(ranks.own(groups), own, strict=True):
         light.prompt, light.completions = group.prompt, group.completions
     return groups
-
-
-def _without_media(prompt: Prompt) -> Prompt:
-    media = [replace(item, data=np.empty(0), sound=None) for item in prompt.media]
-    return replace(prompt, row={}, media=media, inputs=EasyDict(), features=None)
 
 
 def even_out(sizes: list[int], owners: list[int], count: int) -> list[int]:

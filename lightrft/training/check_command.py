@@ -9,9 +9,7 @@ from lightrft.algorithms.algorithm import Algorithm
 from lightrft.config import Config
 from lightrft.console import say, warn
 from lightrft.data.check import columns_of
-from lightrft.data.dataset import Dataset
 from lightrft.data.findings import Findings, warn_of
-from lightrft.data.tasks import Tasks
 from lightrft.errors import UserError
 from lightrft.models.families.base import Family
 from lightrft.report.sinks import check_sinks
@@ -22,6 +20,7 @@ from lightrft.training.memory import describe_memory
 from lightrft.training.parallel import check_sharding
 from lightrft.training.preflight import (
     open_family,
+    open_held_out,
     open_inputs,
     require_gradient,
     survey_for_replies,
@@ -58,7 +57,7 @@ def run_check(config: Config, as_json: bool) -> None:
 
 def _check_evaluation(config: Config, report: Report, as_json: bool) -> None:
     rewards, family = Rewards(config.rewards, config), open_family(config)
-    dataset = (Tasks if config.agent else Dataset)(config.data.eval, "data.eval", config.data, family, held_out=True)
+    dataset = open_held_out(config, family)
     say("Checking for `lightrft eval`, because the config has no data.train.")
     _tell(survey_for_rewards(config, family, rewards, config.eval, dataset, None), config, family, report, as_json)
     check_engine(config, family)

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lightrft import ranks
 from lightrft.console import warn
-from lightrft.errors import RunError, UserError
-from lightrft.folders import flush, written_aside
+from lightrft.errors import UserError
+from lightrft.folders import flush, writing, written_aside
+from lightrft.runs import require_known
 from lightrft.training.optimizer import Named
 
 FORMAT_VERSION = 1
@@ -44,7 +44,7 @@ def save_checkpoint(run: Path, kind: str, step: int, parts: dict[str, Named], st
     checkpoint = run / "checkpoints" / f"{kind}-{step:06d}"
 
     def write() -> None:
-        try:
+        with writing(checkpoint, "The earlier checkpoints are whole."):
             with written_aside(checkpoint) as folder:
                 for name, tensors in parts.items():
                     for number, piece in enumerate(_pieces(tensors), 1):
@@ -55,8 +55,6 @@ def save_checkpoint(run: Path, kind: str, step: int, parts: dict[str, Named], st
                 for file in (*folder.iterdir(), folder):
                     flush(file)
             flush(checkpoint.parent)  # on disk before the older ones go
-        except (OSError, SafetensorError) as error:
-            raise RunError(f"{checkpoint} could not be written: {error}. The earlier checkpoints are whole.") from None
         others = [own for own in list_checkpoints(run, kind) if own != checkpoint]
         for old in others[: max(0, len(others) + 1 - keep)]:
             old.rename(old.with_name(f".{old.name}.removed"))  # so that a kill never leaves half of one in view
@@ -89,8 +87,7 @@ def _checksum(file: Path) -> int:
 def read_state(checkpoint: Path, verify: bool = False) -> dict[str, Any]:
     try:
         state: dict[str, Any] = json.loads((checkpoint / "state.json").read_text())
-        if (version := state["format_version"]) > FORMAT_VERSION:
-            raise UserError(f"{checkpoint} has format version {version}, from a later LightRFT. Upgrade to open it.")
+        require_known(checkpoint, state["format_version"], FORMAT_VERSION)
         for name, checksum in state["crc32"].items():
             if verify and _checksum(checkpoint / name) != checksum:
                 raise ValueError(f"{name} is not as it was written")

@@ -61,7 +61,7 @@ def run_training(
                 ranks.first_does(lambda: run.begin(done if newest else None, policy.source))
                 with run.reported():
                     _loop(trainer, run, done, steps)
-                export_model(policy, run.path / "model")
+                    export_model(policy, run.path / "model")
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
                 raise RunError(f"{_NO_MEMORY} {error}") from None

@@ -21,6 +21,7 @@ from lightrft.models.families.base import Family
 from lightrft.models.network import choose_hardware
 from lightrft.models.source import model_folder
 from lightrft.rewards.scoring import Rewards
+from lightrft.rollout.environments.proposer import find_proposer
 from lightrft.rollout.support import check_prompt
 from lightrft.settings import validate
 from lightrft.types import Prompt
@@ -36,6 +37,8 @@ def open_inputs(config: Config, rows: Rows | None, eval_rows: Rows | None) -> tu
         raise UserError("The config key 'data.train' is required.")
     if eval_source is None and config.eval != EvalConfig() and "eval" not in config.data.model_fields_set:
         raise UserError("The eval settings have no effect without data.eval. Set it to a file, or to null.")
+    if config.agent and config.agent.curriculum:
+        find_proposer(config.agent.curriculum)
     family = open_family(config)
     names, held_out = (source_names(own, config.data) for own in (source, eval_source))
     for key, among in (("split", names), ("subset", [name.partition("#")[0] for name in names + held_out])):
@@ -47,6 +50,10 @@ def open_inputs(config: Config, rows: Rows | None, eval_rows: Rows | None) -> tu
     if eval_set and held_out:
         _require_own_split(dataset, eval_set)
     return family, dataset, eval_set
+
+
+def open_held_out(config: Config, family: Family) -> Dataset:
+    return (Tasks if config.agent else Dataset)(config.data.eval, "data.eval", config.data, family, held_out=True)
 
 
 def _require_own_split(dataset: Dataset, eval_set: Dataset) -> None:

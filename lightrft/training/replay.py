@@ -15,9 +15,10 @@ import numpy as np
 
 from lightrft import ranks
 from lightrft.config.agent import ReplayConfig
-from lightrft.errors import RunError, UserError
-from lightrft.folders import flush, written_aside
+from lightrft.errors import UserError
+from lightrft.folders import flush, writing, written_aside
 from lightrft.models.families.base import Family
+from lightrft.runs import require_known
 from lightrft.training.checkpoint import step_of
 from lightrft.types import Completion, Episode, Group, Media, Prompt, Turn, episodes_of
 
@@ -41,7 +42,7 @@ class ReplayStore:
         def write() -> None:
             arrays: _Arrays = {}
             lines = [json.dumps(_record(group, arrays)) + "\n" for group in groups]
-            try:
+            with writing(self.path):
                 for later in (own for own in self.phases() if step_of(own) > phase):
                     shutil.rmtree(later)
                 with written_aside(self.path / f"phase-{phase:06d}") as folder:
@@ -50,8 +51,6 @@ class ReplayStore:
                     for file in (*folder.iterdir(), folder):
                         flush(file)
                 flush(self.path)
-            except OSError as error:
-                raise RunError(f"{self.path} could not be written: {error}. The checkpoints are whole.") from None
 
         ranks.first_does(write)
 
@@ -69,8 +68,7 @@ class ReplayStore:
             raise UserError(f"{folder} is damaged: {error}. To go on without it, empty its episodes.jsonl.") from None
 
     def _group(self, folder: Path, record: dict[str, Any]) -> Group:
-        if (version := record["format_version"]) > FORMAT_VERSION:
-            raise UserError(f"{folder} has format version {version}, from a later LightRFT. Upgrade to open it.")
+        require_known(folder, record["format_version"], FORMAT_VERSION)
         states = []
         for state in record["states"]:
             media = [_media(folder, item) for item in state["media"]]

@@ -28,7 +28,10 @@ class PreferenceTrainer(SupervisedTrainer):
             raise UserError("'chosen' should be one reply; only 'rejected' may list several")
         if chosen[0] in rejected:
             raise UserError(f"the reply {chosen[0]!r:.60} is both chosen and rejected")
-        return [as_judged(self.family, prompt, reply) for reply in chosen + rejected]
+        replies = [as_judged(self.family, prompt, reply) for reply in chosen + rejected]
+        for at, reply in enumerate(replies):
+            reply.rewards = {"chosen": float(at == 0)}  # for the log
+        return replies
 
     def count(self, groups: list[Group]) -> int:
         return len(completions_of(groups)) - len(groups)

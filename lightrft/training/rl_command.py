@@ -18,7 +18,6 @@ from lightrft.models.scorer import HEAD_FILE
 from lightrft.models.source import model_folder, weights_fingerprint
 from lightrft.rewards.scoring import Rewards, RewardSpecs
 from lightrft.rollout import make_engine, open_player
-from lightrft.rollout.environments.proposer import find_proposer
 from lightrft.rollout.support import check_engine
 from lightrft.training.agent import AgentTrainer
 from lightrft.training.learner import load_learner
@@ -45,9 +44,6 @@ def run_rl(
     accept(*(found := survey_for_rewards(config, family, rewards, config.rollout, dataset, eval_set)))
     longest = max(own.longest for own in found)
 
-    if config.agent and config.agent.curriculum:
-        find_proposer(config.agent.curriculum)
-
     @contextmanager
     def trainer(run: RunFolder, steps: int) -> Iterator[RLTrainer]:
         if algorithm.settings.critic.warmup_steps >= steps:
@@ -61,6 +57,8 @@ def run_rl(
 
     weights = {reward.name: weight for reward, weight in rewards.weights.items()}
     facts: dict[str, Any] = {"command": "train", "rewards": weights, "preset": asdict(algorithm.preset)}
+    if config.agent:
+        facts["agent"] = {"class": config.agent.environment.rpartition(":")[2], "data.system": config.data.system}
     if judge := config.reward_settings.model:
         folder = model_folder(judge.path, weights=True)
         facts["reward_model"] = weights_fingerprint(folder, HEAD_FILE)

@@ -45,7 +45,8 @@ class Trainer:
 
     def keep_if_best(self, run: Path, step: int, metrics: Metrics) -> None:
         """Store the weights alone, if this evaluation has the highest reward so far, or the lowest loss."""
-        score = -metrics["eval/loss"] if "eval/loss" in metrics else metrics.get("eval/reward")
+        highest = metrics.get("eval/success", metrics.get("eval/reward"))
+        score = -metrics["eval/loss"] if "eval/loss" in metrics else highest
         if score is None or self.eval_set is None:
             return
         test = {"data": self.eval_set.fingerprint, **self.config.eval.model_dump(mode="json", exclude={"every"})}

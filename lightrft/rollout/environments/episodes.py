@@ -71,7 +71,11 @@ class Player:
         assert isinstance(play.task, Task)
         play.seen.append(observe(observation, play.task.base, self.family, self.config.data))
         first = 0 if self.settings.history is None else max(0, len(play.seen) - 1 - self.settings.history)
-        messages, media = [own for own in play.seen[-1][0][:1] if own["role"] == "system"], []
+        system = self.config.data.system
+        systems = [] if system is None else [{"role": "system", "content": [{"type": "text", "text": system}]}]
+        systems += [own[0] for own, _ in play.seen if own[0]["role"] == "system"]
+        messages: list[Message] = systems[-1:]
+        media = []
         for at, (own_messages, own_media) in enumerate(play.seen[first:], first):
             messages += own_messages[own_messages[0]["role"] == "system" :]
             media += own_media

@@ -1,6 +1,7 @@
 """Environments side by side, each in a process group of its own, so that one which hangs or crashes can be replaced."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -63,13 +64,15 @@ class Pool:
     def _ask(self, requests: Mapping[int, tuple[str, Any]], seconds: float) -> dict[int, Any]:
         for slot, request in requests.items():
             with suppress(ConnectionError):  # it has died, which its answer shows
-                self.workers[slot][1].send(request)
+                self.workers[slot][1].send_bytes(pickle.dumps(request))
         deadline, answers = time.monotonic() + seconds, {}
         for slot, (method, _) in requests.items():
             connection = self.workers[slot][1]
             try:
-                has_answered = connection.poll(max(0, deadline - time.monotonic()))
-                reason, result = connection.recv() if has_answered else (f"no answer within {seconds:g} s", None)
+                if connection.poll(max(0, deadline - time.monotonic())):
+                    reason, result = pickle.loads(connection.recv_bytes())
+                else:
+                    reason, result = f"no answer within {seconds:g} s", None
             except (EOFError, ConnectionError):
                 reason, result = "its process died", None
             except Exception as error:

@@ -1,6 +1,7 @@
 """The process that holds one environment. It is run by its path, so that it does not import torch."""
 
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -17,12 +18,14 @@ _SECONDS_TO_CLOSE = 5
 
 def _answer(connection: Connection, held: list[Any]) -> None:
     while True:
-        method, argument = connection.recv()
+        method, argument = pickle.loads(connection.recv_bytes())
         try:
             result = _start(held, *argument) if method == "start" else getattr(held[0], method)(argument)
-            connection.send((None, result))
+            answer = pickle.dumps((None, result))  # `send` would share a tensor's memory, which takes a common key
         except Exception as error:
-            connection.send((str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}", None))
+            reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            answer = pickle.dumps((reason, None))
+        connection.send_bytes(answer)
 
 
 def _start(held: list[Any], spec: str, options: dict[str, Any]) -> bool:

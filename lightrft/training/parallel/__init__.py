@@ -1,12 +1,11 @@
 """Ways to spread a learner over ranks. Each is an `Optimizer`, and trains the same run as one process does."""
 
-import importlib.util
 import os
 
 from lightrft import ranks
 from lightrft.config import Config
 from lightrft.config.train import TrainConfig
-from lightrft.errors import UserError
+from lightrft.errors import UserError, require_extra
 from lightrft.models.families.base import Family
 from lightrft.models.network import choose_hardware
 from lightrft.training.optimizer import Optimizer
@@ -22,18 +21,15 @@ def start_ranks(config: Config) -> None:
         raise UserError(f"Each of the {count} ranks needs a prompt, so rollout.prompts must be at least {count}.")
     if count > 1 and config.rollout.tensor_parallel > 1 and not config.rollout.url:
         raise UserError("A colocated engine has its rank's one GPU. For rollout.tensor_parallel, use `lightrft serve`.")
-    require_deepspeed(config)
+    if config.train.parallel == "deepspeed":
+        require_extra("deepspeed")
     if parallel != "none":
         ranks.start(choose_hardware(config.model)[0], config.train.timeout)
 
 
-def require_deepspeed(config: Config) -> None:
-    if config.train.parallel == "deepspeed" and importlib.util.find_spec("deepspeed") is None:
-        raise UserError("DeepSpeed is not installed. In LightRFT's folder, run: pip install '.[deepspeed]'.")
-
-
 def check_sharding(config: Config, family: Family) -> None:
-    require_deepspeed(config)
+    if config.train.parallel == "deepspeed":
+        require_extra("deepspeed")
     obstacle = family.why_not_shared() if config.model.share_prompts else "model.share_prompts is false"
     if obstacle and config.train.shards_weights:
         raise UserError(

@@ -17,9 +17,11 @@ class Recorder:
     def __init__(self, run: Path, tokenizer: Any) -> None:
         self.folder, self.tokenizer = run / "media", tokenizer
         self.encoder = ThreadPoolExecutor(1, "lightrft-preview")
+        self.keys: dict[int, str] = {}  # of one group's items, by identity: an episode's states repeat them
         self.pending: list[Future[None]] = []
 
     def record(self, step: int, group: Group) -> dict[str, Any]:
+        self.keys.clear()
         completions = list(map(self._said, group.completions))
         return {"step": step, "id": group.prompt.id, **self._seen(group.prompt), "completions": completions}
 
@@ -34,8 +36,9 @@ class Recorder:
         return {"prompt": prompt.text, "media": list(map(self._item, prompt.media))}
 
     def _item(self, item: Media) -> dict[str, Any]:
-        key = key_of(item)
-        self.pending.append(self.encoder.submit(write_preview, self.folder, key, *parts_of(item)))
+        if not (key := self.keys.get(id(item))):
+            key = self.keys[id(item)] = key_of(item)
+            self.pending.append(self.encoder.submit(write_preview, self.folder, key, *parts_of(item)))
         return {"kind": item.kind, "source": item.source, "span": item.span, "preview": key}
 
     def _said(self, own: Completion) -> dict[str, Any]:
