@@ -55,10 +55,15 @@ class PackLayout:
         outputs = []
         for mask, q, k, v in zip(self.masks, *blocks, strict=True):
             if mask is None:
-                prompt_k, prompt_v = k, v
+                prompt_q, prompt_k, prompt_v = q, k, v
                 outputs.append(F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale))
+                continue
+            k, v = torch.cat([prompt_k, k], 2), torch.cat([prompt_v, v], 2)
+            if q.is_cpu and q.shape[2] > max(_BLOCK_TOKENS, prompt_q.shape[2]):
+                # A CPU would build this long completion's mask. Attending its prompt again costs less.
+                both = F.scaled_dot_product_attention(torch.cat([prompt_q, q], 2), k, v, is_causal=True, scale=scale)
+                outputs.append(both[:, :, prompt_q.shape[2] :])
             else:
-                k, v = torch.cat([prompt_k, k], 2), torch.cat([prompt_v, v], 2)
                 outputs.append(F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale))
         return torch.cat(outputs, 2)
 
