@@ -31,6 +31,7 @@ def test_the_text_view_is_enough_to_solve_a_page():
 def test_the_launcher_runs_a_phase(text_model, tmp_path):
     (held_out := tmp_path / "two.jsonl").write_text('{"page": "click-button", "seed": 5000}\n' * 2)
     small = "train.steps=1", "rollout.prompts=2", "rollout.samples=2", "agent.side_by_side=2", f"data.eval={held_out}"
+    small += ("algorithm.minibatches=2",)
     done = run_script(ROOT / "examples/agents/run_miniwob.sh", *small, cwd=tmp_path, OUT="my run", MODEL=text_model)
     assert done.returncode == 0, done.stderr
     last = read_log(tmp_path / "my run" / "webrl")[-1]

@@ -110,7 +110,9 @@ def test_filters_and_text_that_looks_like_markup(browser, opened, run):
     count, find = shown(text="needle")
     assert (count, len(find(".completion"))) == (1, 1)
     assert f"needle {MARKUP}" in find(".completion")[0].text
-    assert MARKUP in find("article h3, .prompt")[0].text or groups[0]["id"] == "plain"
+    find = shown(text="b.WAV")[1]
+    assert all(MARKUP in find(part)[0].text for part in ("article h3", ".prompt"))
+    assert find("figcaption")[0].text.endswith('<b>"a" & b.wav')
 
 
 def test_it_fits_a_phone(browser, opened, run):
@@ -128,7 +130,7 @@ def test_runs_of_pictures_video_and_episodes_are_compared(opened, run, omni, tex
     played = lightrft.train(small_config(text_model, tmp_path / "played", "train.steps=1", agent), tasks)
     assert run_command("report", run, seen, played, "--out", tmp_path / "all.html") == 0
     find = opened(tmp_path / "all.html")
-    assert len(find(".chart:first-child .legend")[0].text.split("at step")) == 1  # three lines leave the step out
+    assert len(find(".chart")[0].find_elements("css selector", ".legend .swatch")) == 3
     find("option")[2].click()
     assert sorted(own.get_attribute("alt") for own in find("figure img")) == ["Frames of the video", "The image"]
     assert all(own.get_property("naturalWidth") for own in find("figure img"))

@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import tiny_families
-from helpers import make_policy, noise, nudge, prompts_for, sample
+from helpers import ROOT, make_policy, noise, nudge, prompts_for, sample
 from media import picture, video
 from rig import ENGINE, assert_ended, assert_in_sync, descendants, engine_config, only_vllm, served, train
 
@@ -58,6 +58,13 @@ def test_a_thinker_that_was_published_without_its_prefix(test_data, tmp_path):
     (tmp_path / "model").mkdir()
     model = tiny_families.write_omni_thinker(test_data / "models", tmp_path / "model")
     assert_in_sync(train(engine_config(model, tmp_path / "run", "model.lora.rank=2"), CLIPS))
+
+
+def test_an_agent_plays_through_the_engine(tied_text, tmp_path):
+    agent = f"agent={{environment: '{ROOT}/tests/environments.py:Echo', side_by_side: 2}}"
+    config = engine_config(tied_text, tmp_path / "run", agent, "data.max_prompt_tokens=300", "rollout.samples=4")
+    assert_in_sync(metrics := train(config, [{"n": 1}, {"n": 2}]))
+    assert {(line["turns"], line["lost_episodes"]) for line in metrics} == {(2, 0)}
 
 
 @only_vllm
