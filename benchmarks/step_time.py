@@ -80,6 +80,8 @@ def profile(config: lightrft.Config, rows: Rows) -> None:
 def time_plain(config: lightrft.Config, rows: Rows, micro_batches: tuple[int, ...], lengths: list[int]) -> float:
     """The sum of each phase's best time, over one step for each micro-batch size."""
     loop, steps, size = PlainLoop(config), [], config.rollout.prompts
+    if loop.device.type == "cuda":
+        loop.step(rows[:size], micro_batches[0], lengths)  # its kernels load
     for number, micro_batch in enumerate(micro_batches):
         steps.append(loop.step(rows[number * size : (number + 1) * size], micro_batch, lengths))
         print(f"plain loop, micro-batch {micro_batch}: {sum(steps[-1].values()):.2f} s", flush=True)
@@ -90,6 +92,8 @@ def time_plain(config: lightrft.Config, rows: Rows, micro_batches: tuple[int, ..
 
 def time_peer(config: lightrft.Config, rows: Rows, workload: Workload, python: str, folder: Path) -> float:
     """Its fastest step, of two for each micro-batch size."""
+    if (config.model.lora and config.model.lora.rank, config.rollout.samples, config.model.dtype) != (16, 8, "auto"):
+        sys.exit("The peers run with LoRA of rank 16, groups of 8 and the usual dtype, so the work would differ.")
     job: dict[str, Any] = {
         "model": config.model.path,
         "processor": config.model.processor,
