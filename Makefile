@@ -42,7 +42,7 @@ $(OLDEST)/.installed: .venv/.installed
 test-oldest: $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c 'import transformers; assert transformers.__version__ == "5.17.0"'
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest --disable-plugin-autoload -p xdist.plugin -n 2 \
-		$(addprefix tests/test_,equality.py families.py sampling.py models.py resume.py)
+		$(addprefix tests/test_,equality.py families.py sampling.py models.py resume.py eval.py)
 
 # The engines pin different releases of torch and transformers, so each has its own environment.
 .venv-%/.installed: pyproject.toml tests/engines/%_cpu/setup.sh

@@ -73,10 +73,12 @@ def merge_adapter(network: Network, folder: Path) -> None:
 
 def _layers_by_spelling(network: Network) -> dict[str, str]:
     """An adapter has the names in memory of the release that trained it. Older ones' are those on disk."""
-    names, layers = DiskNames(network), {}
+    names, family, layers = DiskNames(network), network.family, {}
     for name, weight in network.model.named_parameters(remove_duplicate=False):
         if name.endswith(".weight"):
             known = [*names.as_stored(name, shape_only(weight)), name]
-            for spelling in (*(other for own in known for other in network.family.other_spellings(own)), *known):
+            # The engines keep the published names, which some releases do not write back.
+            others = [other for own in known for other in (family.engine_name(own), *family.other_spellings(own))]
+            for spelling in (*others, *known):
                 layers[spelling.removesuffix(".weight")] = name.removesuffix(".weight")
     return layers
