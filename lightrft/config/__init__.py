@@ -57,3 +57,9 @@ class Config(Section):
 def importance_level(config: Config) -> str:
     level = config.algorithm.importance.level
     return level if level != "auto" else "none" if config.rollout.is_on_policy else "token"
+
+
+def longest_allowed(config: Config) -> int | None:
+    """The most tokens of a prompt with its completion, for an engine that cannot know its prompts beforehand."""
+    limit = config.data.max_prompt_tokens
+    return limit and limit + max(config.rollout.max_new_tokens, config.eval.max_new_tokens)

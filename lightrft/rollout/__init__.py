@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
 from lightrft import ranks
-from lightrft.config import Config
+from lightrft.config import Config, longest_allowed
 from lightrft.console import warn
 from lightrft.models.families.base import Family
 from lightrft.models.policy import Policy
@@ -28,9 +28,7 @@ def make_engine(
 ) -> Engine:
     """`longest` is the most tokens of a prompt with its completion. A child server's output goes into `logs`."""
     if player:  # its prompts are not known yet
-        limit = config.data.max_prompt_tokens
-        longest = limit and limit + max(config.rollout.max_new_tokens, config.eval.max_new_tokens)
-        return EpisodeEngine(make_engine(policy, config, longest, logs), player)
+        return EpisodeEngine(make_engine(policy, config, longest_allowed(config), logs), player)
     rollout = config.rollout
     if rollout.engine == "sglang":
         name = f"engine-{ranks.rank()}.log" if ranks.rank() else "engine.log"

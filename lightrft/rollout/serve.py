@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lightrft.config import Config
+from lightrft.config import Config, longest_allowed
 from lightrft.errors import RunError, UserError
 from lightrft.models.families import load_family
 from lightrft.rollout.child import SERVED_NAME, running
@@ -23,12 +23,10 @@ def serve(config: Config, host: str, port: int) -> None:
     config = config.model_copy(update={"rollout": config.rollout.model_copy(update={"url": []})})
     family = load_family(config.model)
     check_engine(config, family)
-    limit = config.data.max_prompt_tokens
-    longest = limit and limit + max(config.rollout.max_new_tokens, config.eval.max_new_tokens)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the scratch folder goes too
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(KeyboardInterrupt):
         setup = sglang_setup if engine == "sglang" else vllm_server_setup
-        arguments, variables = setup(family, config, longest, Path(scratch))
+        arguments, variables = setup(family, config, longest_allowed(config), Path(scratch))
         arguments |= {"host": host, "port": port, "served_model_name": SERVED_NAME}
         with running(engine, arguments, variables, log=None) as child:
             raise RunError(f"{engine} ended with code {child.wait()}.")
