@@ -17,7 +17,7 @@ from workloads import reward
 from lightrft import Config
 from lightrft.config.presets import resolve
 from lightrft.models.families import load_family
-from lightrft.models.network import choose_hardware
+from lightrft.models.hardware import choose_hardware
 from lightrft.models.trainable import select_trainable
 from lightrft.training.stopwatch import Stopwatch
 

@@ -22,7 +22,7 @@ from lightrft.config.presets import resolve
 from lightrft.data.files import read_rows
 from lightrft.models.families import load_family
 from lightrft.models.families.mel import token_count
-from lightrft.models.network import choose_hardware
+from lightrft.models.hardware import choose_hardware
 
 PHASES = ("data", "sample", "reward", "reference", "update")
 Rows = list[dict[str, Any]]

@@ -27,7 +27,7 @@ from lightrft.evaluation.results import record_of, results_of, show_results
 from lightrft.evaluation.sampling import answer, batches_of
 from lightrft.folders import is_locked
 from lightrft.models.families.base import Family
-from lightrft.models.network import choose_hardware
+from lightrft.models.hardware import choose_hardware
 from lightrft.models.policy import Policy
 from lightrft.models.scorer import HEAD_FILE
 from lightrft.models.source import model_folder, weights_fingerprint

@@ -1,6 +1,6 @@
 """The `train` section."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -14,6 +14,13 @@ class TrainConfig(Section):
     warmup_steps: NonNegativeInt = Field(0, description="Steps over which the rate rises linearly.")
     schedule: Literal["constant", "linear", "cosine"] = Field("constant", description="Its decay to 0 after that.")
     weight_decay: NonNegativeFloat = Field(0.0, description="AdamW's weight decay.")
+    optimizer: Literal["adamw", "adamw_8bit"] = Field(
+        "adamw", description="adamw, or adamw_8bit, which keeps Adam's moments in 8 bits through bitsandbytes."
+    )
+    adam_betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(
+        [0.9, 0.999], min_length=2, max_length=2, description="Decay rates of Adam's two moments."
+    )
+    adam_epsilon: PositiveFloat = Field(1e-8, description="Added to the denominator of Adam's update.")
     max_grad_norm: PositiveFloat | None = Field(1.0, description="The gradient is clipped to this norm.")
     seed: int = Field(0, ge=0, lt=2**63, description="Of the rows' order, the samples and new adapters.")
     micro_batch_tokens: PositiveInt = Field(4096, description="Tokens in one forward pass. It changes no result.")

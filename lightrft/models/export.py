@@ -28,6 +28,11 @@ _CARRIED = ("generation_config.json", "spk_dict.pt", "LICENSE*", "NOTICE*")
 _NOTABLE_ROUNDING = 0.1
 
 
+def export_results(policy: Network, run: Path) -> None:
+    """Write a finished run's `model/`."""
+    export_model(policy, run / "model")
+
+
 @torch.no_grad()
 def export_model(policy: Network, out: Path) -> None:
     """All ranks call it, because the weights may be spread over them. The first one writes."""

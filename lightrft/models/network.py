@@ -1,7 +1,6 @@
 """A stock transformers model that reads packs, each prompt and its media once. The policy and the scorer add a head."""
 
 import inspect
-import os
 from functools import partial
 from typing import Any
 
@@ -9,33 +8,16 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from lightrft.config.model import ModelConfig
 from lightrft.console import say
 from lightrft.errors import UserError
 from lightrft.models.attention import IMPLEMENTATION, Layout, PackLayout
 from lightrft.models.encoder_cache import EncoderCache
 from lightrft.models.families.base import Family, Item, Model
+from lightrft.models.hardware import choose_hardware
 from lightrft.models.packing import Pack, fed_tokens, lay_out
 from lightrft.models.source import model_folder, stored_dtype
 from lightrft.models.trainable import disable_dropout, select_trainable
 from lightrft.types import Completion, Prompt
-
-
-def choose_hardware(settings: ModelConfig) -> tuple[torch.device, torch.dtype]:
-    gpus = torch.cuda.device_count()
-    device = torch.device(("cuda" if gpus else "cpu") if settings.device == "auto" else settings.device)
-    if (
-        device.type == "cuda"
-        and "LOCAL_RANK" in os.environ
-        and (device.index is None or int(os.environ.get("WORLD_SIZE", 1)) > 1)
-    ):
-        if device.index is not None:
-            raise UserError("Each rank takes a GPU of its own. Set model.device=cuda, and CUDA_VISIBLE_DEVICES.")
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    if device.type == "cuda" and (device.index or 0) >= gpus:
-        raise UserError(f"model.device is {device}, but torch sees {gpus} GPUs.")
-    halved = device.type == "cuda" if settings.dtype == "auto" else settings.dtype == "bfloat16"
-    return device, torch.bfloat16 if halved else torch.float32
 
 
 class Network(nn.Module):

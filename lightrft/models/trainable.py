@@ -88,3 +88,10 @@ def disable_dropout(model: Model) -> None:
         for name, value in vars(module).items():
             if isinstance(value, float) and any(word in name for word in ("dropout", "layerdrop", "drop_prob")):
                 setattr(module, name, 0.0)
+
+
+def is_plain_lora(layer: Model) -> bool:
+    """Whether the layer computes `base(x) + scaling * B(A(x))` and no more, unlike DoRA or an adapted embedding."""
+    if "default" not in layer.lora_A or layer.lora_variant or layer.lora_B["default"].bias is not None:
+        return False
+    return isinstance(layer.lora_A["default"], nn.Linear)

@@ -14,7 +14,7 @@ from lightrft.config import Config
 from lightrft.console import progress, say
 from lightrft.data.dataset import Dataset
 from lightrft.errors import RunError, UserError
-from lightrft.models.export import export_model
+from lightrft.models.export import export_results
 from lightrft.models.source import model_folder, weights_fingerprint
 from lightrft.models.trainable import describe_trainable
 from lightrft.report.sinks import check_sinks
@@ -61,7 +61,7 @@ def run_training(
                 ranks.first_does(lambda: run.begin(done if newest else None, policy.source))
                 with run.reported():
                     _loop(trainer, run, done, steps)
-                    export_model(policy, run.path / "model")
+                    export_results(policy, run.path)
         except (RuntimeError, MemoryError) as error:
             if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
                 raise RunError(f"{_NO_MEMORY} {error}") from None

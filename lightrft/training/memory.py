@@ -6,7 +6,7 @@ import transformers
 from lightrft.algorithms.algorithm import Algorithm
 from lightrft.config import Config
 from lightrft.models.families.base import Family
-from lightrft.models.network import choose_hardware
+from lightrft.models.hardware import choose_hardware
 from lightrft.models.trainable import describe_trainable, select_trainable
 
 

@@ -18,7 +18,7 @@ from lightrft.data.tasks import Tasks
 from lightrft.errors import UserError
 from lightrft.models.families import load_family
 from lightrft.models.families.base import Family
-from lightrft.models.network import choose_hardware
+from lightrft.models.hardware import choose_hardware
 from lightrft.models.source import model_folder
 from lightrft.rewards.scoring import Rewards
 from lightrft.rollout.environments.proposer import find_proposer

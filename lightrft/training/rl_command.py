@@ -13,7 +13,7 @@ from lightrft.config import Config
 from lightrft.console import warn
 from lightrft.data.dataset import Rows
 from lightrft.data.findings import accept
-from lightrft.models.network import choose_hardware
+from lightrft.models.hardware import choose_hardware
 from lightrft.models.scorer import HEAD_FILE
 from lightrft.models.source import model_folder, weights_fingerprint
 from lightrft.rewards.scoring import Rewards, RewardSpecs

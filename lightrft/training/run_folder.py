@@ -18,7 +18,7 @@ from lightrft import ranks
 from lightrft.config import Config
 from lightrft.console import say
 from lightrft.folders import flush, lock_folder, replacing, writing
-from lightrft.models.network import choose_hardware
+from lightrft.models.hardware import choose_hardware
 from lightrft.report.live import reporting
 from lightrft.report.recorder import Recorder, describe
 from lightrft.runs import FORMAT_VERSION, LOGS

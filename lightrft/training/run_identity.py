@@ -12,7 +12,8 @@ from lightrft.training.checkpoint import list_checkpoints
 _OURS = ("config.yaml", "model", "checkpoints", "replay", "report.html", *LOGS)
 # A resumed run must be the same run. Its length, rates, memory settings and evaluation may change.
 _FIXED_KEYS = (
-    "model.path", "model.lora", "model.train", "model.processor", "data.video", "algorithm",
+    "model.path", "model.lora", "model.adapter", "model.quantize",
+    "model.train", "model.processor", "data.video", "algorithm",
     "rollout.prompts", "rollout.samples", "rollout.temperature", "rollout.fire", "rollout.sync_every", "train.seed",
     "reward_settings.judge.model", "reward_settings.judge.template",
     "reward_settings.judge.max_score", "agent.options", "agent.max_turns", "agent.history", "agent.success",

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightrft.config import Config
 from lightrft.models.families.base import Family
-from lightrft.models.network import choose_hardware
+from lightrft.models.hardware import choose_hardware
 from lightrft.rollout.builtin import kv_bytes_per_token
 from lightrft.rollout.model_copy import write_engine_model
 

@@ -8,7 +8,7 @@ from lightrft.config import Config
 from lightrft.config.data import VideoConfig
 from lightrft.config.rollout import Sampling
 from lightrft.models.families.base import Family
-from lightrft.models.network import choose_hardware
+from lightrft.models.hardware import choose_hardware
 from lightrft.rollout.engine import BAN
 from lightrft.rollout.model_copy import write_engine_model
 from lightrft.types import Media, Prompt
