@@ -23,8 +23,14 @@ class TrainConfig(Section):
     adam_epsilon: PositiveFloat = Field(1e-8, description="Added to the denominator of Adam's update.")
     max_grad_norm: PositiveFloat | None = Field(1.0, description="The gradient is clipped to this norm.")
     seed: int = Field(0, ge=0, lt=2**63, description="Of the rows' order, the samples and new adapters.")
-    micro_batch_tokens: PositiveInt = Field(4096, description="Tokens in one forward pass. It changes no result.")
-    gradient_checkpointing: bool = Field(False, description="Recompute activations to save memory.")
+    micro_batch_tokens: PositiveInt = Field(
+        4096,
+        description="Tokens in one forward pass. It changes no result. Left unset, the [memory plan](memory.md) "
+        "chooses it.",
+    )
+    gradient_checkpointing: bool = Field(
+        False, description="Recompute activations to save memory. Left unset, the [memory plan](memory.md) chooses it."
+    )
     save_every: PositiveInt | None = Field(100, description="Steps between checkpoints. null: only on a signal.")
     keep_checkpoints: PositiveInt = Field(2, description="How many of the newest are kept.")
     log_groups: NonNegativeInt = Field(4, description="Groups written to samples.jsonl at each step.")
@@ -32,7 +38,11 @@ class TrainConfig(Section):
         "none", description="How torchrun's processes [share the work](scaling.md): none, ddp, fsdp or deepspeed."
     )
     zero_stage: int = Field(3, ge=1, le=3, description="DeepSpeed's: 1 shards Adam, 2 gradients too, 3 weights too.")
-    offload: bool = Field(False, description="Keep what fsdp or deepspeed shards in host memory.")
+    offload: bool = Field(
+        False,
+        description="Keep master weights, gradients and Adam's moments [in host memory](training.md#the-optimiser), "
+        "and with fsdp or ZeRO-3 the weights' shards too.",
+    )
     timeout: PositiveFloat = Field(3600.0, description="Seconds that a rank waits for the others.")
 
     @property
@@ -41,10 +51,19 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _each_key_has_a_mode(self) -> Self:
-        modes = {"zero_stage": ["deepspeed"], "offload": ["fsdp", "deepspeed"], "timeout": ["ddp", "fsdp", "deepspeed"]}
+        modes = {"zero_stage": ["deepspeed"], "timeout": ["ddp", "fsdp", "deepspeed"]}
         for key, needed in modes.items():
             if self.parallel not in needed and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} has no effect unless train.parallel is {' or '.join(needed)}")
+        return self
+
+    @model_validator(mode="after")
+    def _8bit_moments_are_not_sharded(self) -> Self:
+        if self.optimizer == "adamw_8bit" and self.parallel in ("fsdp", "deepspeed"):
+            raise ValueError(
+                f"optimizer is adamw_8bit, whose blocks of moments train.parallel={self.parallel} cannot shard. "
+                "Set train.optimizer=adamw, or train.parallel=ddp"
+            )
         return self
 
     @model_validator(mode="after")

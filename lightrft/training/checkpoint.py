@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from lightrft.folders import flush, writing, written_aside
 from lightrft.runs import require_known
 from lightrft.training.optimizer import Named
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds 8-bit moments. A checkpoint without them is still written as version 1
 _FILE_BYTES = 2**31  # the most that the writing rank holds at once
 
 
@@ -46,11 +47,14 @@ def save_checkpoint(run: Path, kind: str, step: int, parts: dict[str, Named], st
     def write() -> None:
         with writing(checkpoint, "The earlier checkpoints are whole."):
             with written_aside(checkpoint) as folder:
+                version = 1
                 for name, tensors in parts.items():
                     for number, piece in enumerate(_pieces(tensors), 1):
                         save_file(piece, folder / f"{name}{f'-{number}' if number > 1 else ''}.safetensors")
+                        if any(tensor.dtype == torch.uint8 for tensor in piece.values()):
+                            version = 2
                 checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
-                facts = {"format_version": FORMAT_VERSION, "step": step, **state, "crc32": checksums}
+                facts = {"format_version": version, "step": step, **state, "crc32": checksums}
                 (folder / "state.json").write_text(json.dumps(facts, indent=2) + "\n")
                 for file in (*folder.iterdir(), folder):
                     flush(file)

@@ -11,14 +11,18 @@ from torch import Tensor
 from lightrft import ranks
 from lightrft.config.train import TrainConfig
 from lightrft.errors import UserError
+from lightrft.models.rounding import round_unbiased
 from lightrft.models.shards import assign, local, shape_only, whole
+from lightrft.training.adam_8bit import MIN_8BIT_SIZE, MOMENTS, State, moment_in_float32, state_in_8bit, update_8bit
 
 T = TypeVar("T")
 Named = Iterator[tuple[str, Tensor]]
 CRITIC = "critic/"  # before the names of its weights and metrics
+_HOST_CHUNK = 2**22  # elements that are converted, moved or summed at once in host memory
 
 
 def prefix_of(name: str) -> str:
+    """Which network a weight belongs to: `CRITIC`, or the empty string for the policy."""
     return CRITIC if name.startswith(CRITIC) else ""
 
 
@@ -37,36 +41,67 @@ class ClippedAdamW(torch.optim.AdamW):
         groups: dict[str, list[Tensor]] = {}
         for name, weight in weights.items():
             groups.setdefault(prefix_of(name), []).append(weight)
-        named = [{"prefix": prefix, "params": own} for prefix, own in groups.items()]
-        super().__init__(named, settings.lr, weight_decay=settings.weight_decay, fused=True)
+        super().__init__(
+            [{"prefix": prefix, "params": params} for prefix, params in groups.items()],
+            lr=settings.lr,
+            betas=(settings.adam_betas[0], settings.adam_betas[1]),
+            eps=settings.adam_epsilon,
+            weight_decay=settings.weight_decay,
+            fused=True,  # on a CPU too: it makes no temporary tensors
+        )
         self.max_norm, self.holds_shards, self.applies = settings.max_grad_norm, holds_shards, True
+        self.uses_8bit = settings.optimizer == "adamw_8bit"
         self.norms = {f"{prefix}grad_norm": math.nan for prefix in groups}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Clip and update each group, and record its gradient's norm in `norms`."""
         groups = self.param_groups
         for group in [group for group in groups if group["params"] and self.applies]:
             gradients = [local(weight.grad) for weight in group["params"]]
-            norm = float(torch.nn.utils.get_total_norm(gradients))
+            norm = _total_norm(gradients)
             norm = math.hypot(*ranks.gather(norm)) if self.holds_shards else norm
             self.norms[f"{group['prefix']}grad_norm"] = norm
             if math.isfinite(norm):
                 if self.max_norm and norm > self.max_norm:
                     torch._foreach_mul_(gradients, self.max_norm / (norm + 1e-6))
-                self.param_groups = [group]
+                for weight in filter(self._is_8bit, group["params"]):
+                    update_8bit(weight, self.state[weight], group)
+                self.param_groups = [group | {"params": [p for p in group["params"] if not self._is_8bit(p)]}]
                 super().step()
         self.param_groups = groups
 
+    def restore(self, master: Tensor, saved: State) -> None:
+        """Take one weight's state from a checkpoint, converting it if the other optimiser wrote it."""
+        if self._is_8bit(master):
+            self.state[master] = state_in_8bit(saved, master)
+            return
+        state = {moment: torch.zeros_like(master) for moment in MOMENTS}
+        for moment, value in state.items():
+            assign(value, moment_in_float32(saved, moment))
+        # The fused kernel reads the step on the weight's device.
+        self.state[master] = {"step": saved["step"].to(local(master).device, copy=True)} | state
+
+    def _is_8bit(self, weight: Tensor) -> bool:
+        return self.uses_8bit and weight.numel() >= MIN_8BIT_SIZE
+
 
 class Optimizer:
-    """All that touches gradients goes through here. This one has whole weights on each rank; subclasses shard."""
+    """All that touches gradients goes through here. This one has full weights on each rank; subclasses shard.
+
+    A weight that is not float32, or any weight with `train.offload`, has a separate float32 master, `weight.master`.
+    Gradients add up on the master, Adam updates it, and the weight is then its unbiased rounding.
+    """
 
     in_step = False  # whether all ranks must make the same number of forward and backward passes
 
     def __init__(self, weights: dict[str, Tensor], settings: TrainConfig, holds_shards: bool = False) -> None:
         self.weights = weights
-        self.masters = {name: _master_of(weight) for name, weight in weights.items()}
+        self.offloads = settings.offload and not holds_shards  # FSDP2 has moved its shards to the host itself
+        exact = take_exact_values(weights)
+        self.masters = {name: _attach_master(weight, self.offloads) for name, weight in weights.items()}
         self.adam = ClippedAdamW(self.masters, settings, holds_shards)
+        self.set_masters(exact)
 
     def forward(self, compute: Callable[[], T]) -> T:
         """Run `compute`, which calls the networks."""
@@ -82,6 +117,7 @@ class Optimizer:
         return nullcontext()
 
     def set_learning_rates(self, rates: dict[str, float]) -> None:
+        """`rates` holds `lr`, and with a critic `critic/lr`."""
         for group in self.adam.param_groups:
             group["lr"] = rates[f"{group['prefix']}lr"]
 
@@ -91,62 +127,125 @@ class Optimizer:
         self._update()
         return self.adam.norms
 
+    def discard_gradients(self) -> None:
+        """Drop this rank's gradient, even after a failed backward pass. Not for ZeRO, which keeps it elsewhere."""
+        for weight in self.weights.values():
+            weight.grad = None
+        self.adam.zero_grad(set_to_none=not self.offloads)  # fresh host memory costs a page fault every 4 KiB
+
     def _update(self) -> None:
-        for master in self.masters.values():  # so that Adam does the same whichever rank met which media
-            master.grad = torch.zeros_like(master) if master.grad is None else master.grad
+        if not self.adam.applies:
+            self.discard_gradients()
+            return
+        for master in self.masters.values():  # zeros, so that Adam does the same whichever rank met which media
+            _gradient_of(master)
         if ranks.count() > 1 and not self.adam.holds_shards:
-            ranks.add_up([master.grad for master in self.masters.values() if master.grad is not None])
+            self._sum_over_ranks([_gradient_of(master) for master in self.masters.values()])
         self.adam.step()
-        self.adam.zero_grad()
-        self._publish()
+        self.discard_gradients()
+        for name, weight in self.weights.items():
+            self._publish(weight, self.masters[name])
+
+    def _sum_over_ranks(self, gradients: list[Tensor]) -> None:
+        if not self.offloads:
+            ranks.add_up(gradients)
+            return
+        device = next(iter(self.weights.values())).device  # NCCL takes no host tensors, and gloo is far slower
+        for chunk in (chunk for gradient in gradients for chunk in _host_chunks(gradient)):
+            ranks.add_up([staged := chunk.to(device)])
+            chunk.copy_(staged)
 
     def stored_weights(self) -> Named:
         """The master weights, whole, one at a time."""
         return ((name, whole(master)) for name, master in self.masters.items())
 
     def stored_moments(self) -> Named:
+        """Adam's state as `NAME/KEY`, whole, one tensor at a time."""
         for name, master in self.masters.items():
             yield from ((f"{name}/{key}", whole(value)) for key, value in self.adam.state.get(master, {}).items())
 
     def restore(self, masters: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
-        load_weights_into(self.masters, masters)
-        for key, value in moments.items():
-            name, _, moment = key.rpartition("/")
-            master = self.masters[name]
-            kept = torch.zeros((), device=local(master).device) if moment == "step" else torch.zeros_like(master)
-            assign(kept, value)
-            self.adam.state[master][moment] = kept
-        self._publish()
+        """Load what `stored_weights` and `stored_moments` gave, in any mode and with either optimiser."""
+        require_same_shapes(self.weights, masters)
+        self.set_masters(masters)
+        states: dict[str, State] = {}
+        for stored_name, value in moments.items():
+            name, _, key = stored_name.rpartition("/")
+            states.setdefault(name, {})[key] = value
+        for name, state in states.items():
+            self._restore_state(name, state)
 
-    @torch.no_grad()
-    def _publish(self) -> None:
-        for name, weight in self.weights.items():
-            if self.masters[name] is not weight:
-                weight.copy_(self.masters[name])
+    def _restore_state(self, name: str, saved: State) -> None:
+        self.adam.restore(self.masters[name], saved)
+
+    def set_masters(self, values: dict[str, Tensor]) -> None:
+        """Set the named master weights from full float32 tensors, and the networks' weights from them."""
+        for name, value in values.items():
+            assign(self.masters[name], value)
+            self._publish(self.weights[name], self.masters[name])
+
+    def _publish(self, weight: Tensor, master: Tensor) -> None:
+        if master is not weight:
+            local(weight).copy_(round_unbiased(local(master), weight.dtype))
+
+
+def take_exact_values(weights: dict[str, Any]) -> dict[str, Tensor]:
+    """Remove and return each `weight.master`: the float32 value of a weight that was rounded as it was loaded."""
+    return {name: vars(weight).pop("master") for name, weight in weights.items() if "master" in vars(weight)}
 
 
 def load_weights_into(weights: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
+    """Copy full tensors into weights that may be sharded."""
     require_same_shapes(weights, saved)
     for name, weight in weights.items():
         assign(weight, saved[name])
 
 
 def require_same_shapes(weights: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
-    shapes = [{(name, tuple(shape_only(value).shape)) for name, value in own.items()} for own in (weights, saved)]
+    """Refuse a checkpoint whose tensors are not exactly the weights that train."""
+    shapes = [{(name, tuple(shape_only(value).shape)) for name, value in side.items()} for side in (weights, saved)]
     if odd := sorted(shapes[0] ^ shapes[1]):
         raise UserError(f"The checkpoint does not fit the model: only one of them trains {odd[0][0]} {odd[0][1]}.")
 
 
-def _master_of(weight: Tensor) -> Tensor:
-    if weight.dtype == torch.float32:
-        return weight
-    master = weight.detach().float()
+def _attach_master(weight: Any, on_host: bool) -> Tensor:
+    """The float32 tensor that Adam updates for `weight`, which receives its gradients."""
+    master: Tensor = weight
+    if on_host:
+        master = weight.detach().to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
+        _gradient_of(master)  # now, so that a host with too little memory fails before the first rollout
+    elif weight.dtype != torch.float32:
+        master = weight.detach().to(torch.float32, memory_format=torch.contiguous_format)
+    else:
+        return master
 
     def hand_over(weight: Tensor) -> None:
-        """Micro-batches add up in float32, and the short gradient is freed at once."""
-        assert weight.grad is not None
-        master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
+        """Micro-batches add up in float32, and the weight's gradient is freed at once."""
+        total, gradient = local(_gradient_of(master)), local(weight.grad)
+        if total.device.type == "cpu":  # adding across dtypes would first copy the full tensor
+            for target, source in zip(_host_chunks(total), _host_chunks(gradient), strict=True):
+                target.add_(source.to("cpu"))
+        else:
+            total.add_(gradient)
         weight.grad = None
 
+    weight.master = master
     weight.register_post_accumulate_grad_hook(hand_over)
     return master
+
+
+def _gradient_of(master: Tensor) -> Tensor:
+    if master.grad is None:
+        master.grad = torch.zeros_like(master)
+    return master.grad
+
+
+def _host_chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    return tensor.flatten().split(_HOST_CHUNK)
+
+
+def _total_norm(gradients: list[Tensor]) -> float:
+    # A CPU sums the squares one after another in float32, which is over 1% short for a 7B model's embedding.
+    on_host = gradients[0].device.type == "cpu"
+    parts = [chunk for gradient in gradients for chunk in _host_chunks(gradient)] if on_host else gradients
+    return float(torch.nn.utils.get_total_norm(parts))

@@ -28,6 +28,14 @@ def start_ranks(config: Config) -> None:
 
 
 def check_sharding(config: Config, family: Family) -> None:
+    """Refuse an optimiser or a parallel mode that is not installed, or that cannot train this model."""
+    if config.model.quantize and config.train.parallel in ("fsdp", "deepspeed"):
+        raise UserError(
+            f"model.quantize cannot be used with train.parallel={config.train.parallel}, which does not handle 4-bit "
+            "weights. Set train.parallel=ddp, or model.quantize=null."
+        )
+    if config.train.optimizer == "adamw_8bit":
+        require_extra("bitsandbytes", " Or set train.optimizer=adamw.")
     if config.train.parallel == "deepspeed":
         require_extra("deepspeed")
     obstacle = family.why_not_shared() if config.model.share_prompts else "model.share_prompts is false"
@@ -39,6 +47,7 @@ def check_sharding(config: Config, family: Family) -> None:
 
 
 def make_optimizer(networks: Networks, settings: TrainConfig) -> Optimizer:
+    """The optimiser of `train.parallel`. With fsdp or deepspeed it shards the networks in place."""
     if settings.parallel == "fsdp":
         from lightrft.training.parallel.fsdp import FSDPOptimizer
 
