@@ -71,7 +71,7 @@ def test_clip_lengths_at_frame_edges_alone_and_beside_a_longer_clip(audio_model)
 
 
 def test_long_completions_and_chunked_logits(audio_model, monkeypatch):
-    monkeypatch.setattr("lightrft.models.logprobs._CHUNK_LOGITS", 100 * tiny.VOCABULARY)
+    monkeypatch.setattr("lightrft.models.logprobs.CHUNK_LOGITS", 100 * tiny.VOCABULARY)
     policy = make_policy(audio_model, train=EVERYTHING)
     prompt = prompts_for(policy.family, [{"prompt": "Hi", "audio": noise(4000)}])[0]
     rows = []

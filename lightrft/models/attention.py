@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, CausalVariant
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "lightrft_shared"
-_BLOCK_TOKENS = 512
+BLOCK_TOKENS = 512
 
 
 class Layout(Protocol):
@@ -59,7 +59,7 @@ class PackLayout:
                 outputs.append(F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale))
                 continue
             k, v = torch.cat([prompt_k, k], 2), torch.cat([prompt_v, v], 2)
-            if q.is_cpu and q.shape[2] > max(_BLOCK_TOKENS, prompt_q.shape[2]):
+            if q.is_cpu and q.shape[2] > max(BLOCK_TOKENS, prompt_q.shape[2]):
                 # A CPU would build this long completion's mask. Attending its prompt again costs less.
                 both = F.scaled_dot_product_attention(torch.cat([prompt_q, q], 2), k, v, is_causal=True, scale=scale)
                 outputs.append(both[:, :, prompt_q.shape[2] :])
@@ -71,16 +71,26 @@ class PackLayout:
 def _blocks(lengths: list[int]) -> list[list[int]]:
     blocks: list[list[int]] = []
     for length in filter(None, lengths):
-        if blocks and sum(blocks[-1]) + length <= _BLOCK_TOKENS:
+        if blocks and sum(blocks[-1]) + length <= BLOCK_TOKENS:
             blocks[-1].append(length)
         else:
             blocks.append([length])
     return blocks
 
 
+class _CausalMask(CausalBias):
+    """torch's description of a causal mask, which fused kernels never build, as a tensor with no elements.
+
+    `causal_lower_right` hands its arguments on to `Tensor`, which takes them for a shape: [2, queries, keys] floats.
+    """
+
+    def __new__(cls, variant: CausalVariant, queries: int, keys: int) -> "_CausalMask":
+        return torch.empty(0).as_subclass(cls)
+
+
 def _block_mask(prompt: int, block: list[int], device: torch.device) -> Tensor:
     """[block tokens, prompt + block tokens], true where a token may look."""
     if len(block) == 1:
-        return causal_lower_right(block[0], prompt + block[0])  # a description, which fused kernels never build
-    own = torch.block_diag(*(torch.ones(length, length, dtype=torch.bool).tril() for length in block))
-    return F.pad(own, (prompt, 0), value=True).to(device)
+        return _CausalMask(CausalVariant.LOWER_RIGHT, block[0], prompt + block[0])
+    among_completions = torch.block_diag(*(torch.ones(length, length, dtype=torch.bool).tril() for length in block))
+    return F.pad(among_completions, (prompt, 0), value=True).to(device)

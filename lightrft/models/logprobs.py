@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 _BANNED = -1e9  # finite, so that an entropy never meets 0 x inf
-_CHUNK_LOGITS = 2**26  # 256 MiB in float32
+CHUNK_LOGITS = 2**26  # 256 MiB in float32
 _BLOCK_LOGITS = 2**22  # whose exponentials exist at once
+_CHUNK_LOGITS = CHUNK_LOGITS
 
 
 class Scores(NamedTuple):
@@ -67,7 +68,7 @@ def score_tokens(
         logprobs = log_distribution(head(hidden), temperature, banned)
         return logprobs[rows, tokens], -(logprobs.exp() * logprobs).sum(-1)[rows]
 
-    size = max(1, _CHUNK_LOGITS // vocabulary)
+    size = max(1, CHUNK_LOGITS // vocabulary)
     recompute = hidden.requires_grad and len(tokens) > size
     chunks = []
     for own_places, own_tokens in zip(places.split(size), tokens.split(size), strict=True):
