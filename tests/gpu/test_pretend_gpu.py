@@ -1,0 +1,324 @@
+"""The unchanged product with model.device=cuda, on the pretend GPU. Each run must equal the same run on the CPU."""
+
+import inspect
+import textwrap
+import zlib
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import torch.nn.functional as F
+import yaml
+from helpers import (
+    ROOT,
+    assert_same_end,
+    audio_rows,
+    make_policy,
+    nudge,
+    prompts_for,
+    random_group,
+    read_log,
+    read_weights,
+    run_command,
+    sample,
+    small_config,
+)
+from pretend_gpu import pretend_gpu
+from stand_ins import FAMILIES, rows_for, write_stand_in
+
+import lightrft
+from lightrft.config.model import ModelConfig
+from lightrft.data.files import write_rows
+from lightrft.models import attention, hardware
+from lightrft.models.network import Network
+
+LORA = "model.lora.rank=2"
+EVERYTHING = "model.train=encoder,projector,language"
+CHECKPOINTING = "train.gradient_checkpointing=true"
+BFLOAT16 = "model.dtype=bfloat16"
+MIXED = "Expected all tensors to be on the same device"
+
+
+def reward(completion, row):
+    """It differs between any two texts of a group, so that every run has a gradient."""
+    return zlib.crc32(completion.encode()) / 2**32
+
+
+def config_for(device, model, output, *overrides):
+    # Adam makes a full step of a gradient that is only rounding, unless its epsilon is larger than that.
+    settings = f"model.device={device}", "model.dtype=float32", "rollout.prompts=3", "train.adam_epsilon=1e-4"
+    return small_config(model, output, *settings, *overrides)
+
+
+def on_both(run):
+    """What `run(device)` returns on the CPU, and on the pretend GPU."""
+    expected = run("cpu")
+    with pretend_gpu() as reads:
+        found = run("cuda")
+    assert reads, "nothing came back from the GPU, so nothing ran on it"
+    return expected, found
+
+
+def assert_same_run(expected, found, tolerance=1e-4):
+    """Close, not equal: the product multiplies in another order on a CPU."""
+    for expected_line, line in zip(read_log(expected), read_log(found), strict=True):
+        untimed = {name: value for name, value in expected_line.items() if "second" not in name}
+        assert {name: line[name] for name in untimed} == pytest.approx(untimed, abs=tolerance, rel=tolerance)
+    assert read_log(found)[-1]["grad_norm"] > 0
+    weights = read_weights(found / "model")
+    assert weights
+    torch.testing.assert_close(weights, read_weights(expected / "model"), atol=tolerance, rtol=0)
+
+
+def assert_trains_alike(model, rows, folder, *overrides, tolerance=1e-4):
+    def train(device):
+        return lightrft.train(config_for(device, model, folder / device, *overrides), rows, [reward])
+
+    assert_same_run(*on_both(train), tolerance)
+
+
+@pytest.mark.parametrize("path", ["shared", "per-sample"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_grpo_on_each_family(tmp_path, family, path):
+    """The shared path with its encoder cache, and the fallback with a gradient through the encoder."""
+    settings = ["train.steps=1"]
+    if path == "per-sample":
+        settings += ["model.share_prompts=false", "rollout.samples=2", "rollout.max_new_tokens=2"]
+        settings += [EVERYTHING] if family != "text" else []
+    assert_trains_alike(write_stand_in(family, tmp_path / "model"), rows_for(family), tmp_path, *settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [LORA, EVERYTHING, CHECKPOINTING, "algorithm.entropy.coef=0.01", "rollout.top_k=50", "rollout.top_p=0.9"],
+        ["algorithm.name=ppo", LORA, "algorithm.epochs=2"],
+        ["algorithm.name=gspo", "algorithm.kl.coef=0.1", "algorithm.kl.refresh_every=1", "train.micro_batch_tokens=60"],
+    ],
+    ids=["LoRA and checkpointing", "PPO", "GSPO in several micro-batches"],
+)
+def test_algorithms_and_settings(audio_model, tmp_path, settings):
+    assert_trains_alike(audio_model, audio_rows(3), tmp_path, *settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [[], ["train.offload=true", "algorithm.name=ppo"], [LORA, CHECKPOINTING, "model.train=projector,language"]],
+    ids=["full weights", "offload", "LoRA"],
+)
+def test_bfloat16_resumes_exactly_and_exports(audio_model, tmp_path, settings):
+    def train(device, name, steps):
+        config = config_for(device, audio_model, tmp_path / name, BFLOAT16, f"train.steps={steps}", *settings)
+        return lightrft.train(config, audio_rows(3), [reward])
+
+    on_cpu = train("cpu", "cpu", 1)
+    with pretend_gpu():
+        uninterrupted = train("cuda", "uninterrupted", 2)
+        train("cuda", "resumed", 1)
+        resumed = train("cuda", "resumed", 2)
+        assert not run_command("export", resumed, tmp_path / "exported")
+    assert_same_end(resumed, uninterrupted)
+    torch.testing.assert_close(read_weights(tmp_path / "exported"), read_weights(resumed / "model"), atol=0, rtol=0)
+    for name in ("reward", "entropy", "grad_norm"):
+        assert read_log(resumed)[0][name] == pytest.approx(read_log(on_cpu)[0][name], rel=0.05)
+
+
+def test_sft(audio_model, tmp_path):
+    def train(device):
+        config = config_for(device, audio_model, tmp_path / device, LORA, "rollout.samples=8")
+        return lightrft.sft(config, audio_rows(3), eval_dataset=audio_rows(2))
+
+    assert_same_run(*on_both(train))
+
+
+def test_a_reward_model_trains_and_rewards(audio_model, tmp_path):
+    pairs = [row | {"chosen": "Yes", "rejected": "Not at all"} for row in audio_rows(3)]
+
+    def train(device):
+        judge = lightrft.reward_model(config_for(device, audio_model, tmp_path / f"judge-{device}"), pairs)
+        settings = "train.steps=1", "rewards.model=1", f"reward_settings.model.path={judge / 'model'}"
+        return judge, lightrft.train(config_for(device, audio_model, tmp_path / device, *settings), audio_rows(3))
+
+    for runs in zip(*on_both(train), strict=True):
+        assert_same_run(*runs)
+
+
+@pytest.fixture(scope="module")
+def lora_run(audio_model, tmp_path_factory):
+    settings = LORA, "model.train=projector,language", "train.lr=0.05", "train.steps=1"
+    config = config_for("cpu", audio_model, tmp_path_factory.mktemp("run"), *settings)
+    return lightrft.train(config, audio_rows(3), [reward])
+
+
+def test_training_goes_on_from_an_adapter(audio_model, lora_run, tmp_path):
+    settings = f"model.adapter={lora_run / 'adapter'}", "algorithm.kl.coef=0.1"
+    assert_trains_alike(audio_model, audio_rows(3), tmp_path, *settings)
+
+
+def test_nf4(audio_model, tmp_path):
+    assert_trains_alike(audio_model, audio_rows(3), tmp_path, LORA, "model.quantize=nf4")
+
+
+def test_eval_of_a_run_folder(lora_run, tmp_path):
+    rows = audio_rows(3)
+    for number, row in enumerate(rows):
+        soundfile.write(tmp_path / f"{number}.wav", row["audio"]["array"], 16_000)
+        row["audio"] = f"{number}.wav"
+    write_rows(tmp_path / "test.jsonl", rows)
+    settings = f"data.eval={tmp_path / 'test.jsonl'}", "eval={samples: 2, temperature: 1.0, max_new_tokens: 3}"
+
+    def evaluate(device):
+        config = config_for(device, lora_run, tmp_path / device, f"rewards.{ROOT}/tests/helpers.py:varied=1", *settings)
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json")))
+        assert not run_command("eval", tmp_path / "config.yaml", "--blind")
+        return {file.name: sorted(file.read_text().splitlines()) for file in (tmp_path / device).rglob("*.jsonl")}
+
+    expected, found = on_both(evaluate)
+    assert found and found == expected
+
+
+def test_a_long_completion_is_scored_through_a_mask_that_holds_no_memory(audio_model, monkeypatch):
+    monkeypatch.setattr("lightrft.models.logprobs.CHUNK_LOGITS", 100 * 280)
+
+    def score(device):
+        policy = make_policy(audio_model, True, device=device, dtype="float32")
+        (prompt,) = prompts_for(policy.family, audio_rows(1))
+        logprobs = policy([random_group(prompt, [600, 3, 2], np.random.default_rng(0))]).logprobs
+        logprobs.mean().backward()
+        return logprobs.detach().cpu(), policy.model.get_input_embeddings().weight.grad.cpu()
+
+    torch.testing.assert_close(*on_both(score), atol=1e-4, rtol=0)
+    mask = attention.PackLayout([(2000, [20_000])], torch.device("cpu")).masks[1]
+    assert (mask.seq_len_q, mask.seq_len_kv) == (20_000, 22_000)
+    assert mask.untyped_storage().nbytes() == 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_decoding_reads_the_gpu_once_a_token(tmp_path, family):
+    """That is, how many samples are still going. It does not grow with the batch, the layers or the media."""
+    folder, counts = write_stand_in(family, tmp_path), []
+    with pretend_gpu() as reads:
+        policy = nudge(make_policy(folder, device="cuda", lora={"rank": 2}))
+        policy.family.stop_ids = [-1]
+        prompts = prompts_for(policy.family, rows_for(family))
+        for new_tokens in (1, 2, 7):  # the first fills the encoder's cache
+            reads.clear()
+            sample(policy, prompts, max_new_tokens=new_tokens, top_p=0.9, top_k=50)
+            counts.append(reads.total())
+    assert counts[2] - counts[1] == 7 - 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "transfer"),
+    [(Network, "hidden_states", "torch.cat(positions, -1).to(self.device)"), (attention, "_block_mask", ".to(device)")],
+)
+def test_a_missing_transfer_fails_here_and_not_on_a_cpu(audio_model, tmp_path, monkeypatch, owner, name, transfer):
+    function = getattr(owner, name)
+    source, defined = textwrap.dedent(inspect.getsource(function)), {}
+    assert source.count(transfer) == 1
+    exec(source.replace(transfer, transfer.rpartition(".to(")[0]), function.__globals__, defined)
+    monkeypatch.setattr(owner, name, defined[name])
+
+    lightrft.train(config_for("cpu", audio_model, tmp_path / "cpu", "train.steps=1"), audio_rows(3), [reward])
+    with pretend_gpu(), pytest.raises(RuntimeError, match=MIXED):
+        lightrft.train(config_for("cuda", audio_model, tmp_path / "cuda", "train.steps=1"), audio_rows(3), [reward])
+
+
+class _ForgetsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor):
+        return tensor.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * torch.ones(3)
+
+
+# Each takes three ones on the GPU and three on the host.
+REFUSED = {
+    "arithmetic": lambda gpu, host: gpu + host,
+    "a product": lambda gpu, host: gpu @ host,
+    "a view": lambda gpu, host: gpu[:2] * host[:2],
+    "a tensor made like it": lambda gpu, host: gpu.new_zeros(3) + torch.zeros_like(gpu) + host,
+    "a new tensor with no device": lambda gpu, host: gpu + torch.arange(gpu.sum()),
+    "stacking a host scalar": lambda gpu, host: torch.stack([gpu[0], host[0]]),
+    "adding into a host scalar": lambda gpu, host: host[0].add_(gpu[0]),
+    "a host mask": lambda gpu, host: gpu.masked_fill(host.bool(), 0),
+    "gathering by a host index": lambda gpu, host: gpu.gather(0, host.long()),
+    "embedding host ids": lambda gpu, host: F.embedding(host.long(), gpu[:, None]),
+    "indexing the host by the GPU": lambda gpu, host: host[gpu.long()],
+    "assigning host values by index": lambda gpu, host: gpu.__setitem__(host.long(), host),
+    "pairs of lists": lambda gpu, host: torch._foreach_add_([gpu], [host]),
+    "numpy": lambda gpu, host: gpu.numpy(),
+    "an array": lambda gpu, host: np.asarray(gpu),
+    "a host generator": lambda gpu, host: torch.multinomial(gpu, 1, generator=torch.Generator()),
+    "a GPU generator": lambda gpu, host: torch.randn(3, generator=torch.Generator("cuda")),
+    "a gradient on the host": lambda gpu, host: setattr(gpu, "grad", host),
+    "a fault in a backward pass": lambda gpu, host: _ForgetsInBackward.apply(gpu.requires_grad_()).sum().backward(),
+}
+# These also give where the result is, and how many reads it takes.
+ALLOWED = {
+    "a host scalar": (lambda gpu, host: host[0] * gpu, "cuda", 0),
+    "a host index": (lambda gpu, host: gpu[host.long()], "cuda", 0),
+    "a copy up": (lambda gpu, host: gpu.copy_(host), "cuda", 0),
+    "to another tensor": (lambda gpu, host: host.to(gpu), "cuda", 0),
+    "lists apart": (lambda gpu, host: torch._foreach_mul([gpu, host], 2)[1], "cpu", 0),
+    "the right generator": (lambda gpu, host: gpu.normal_(generator=torch.Generator("cuda")), "cuda", 0),
+    "a copy down": (lambda gpu, host: host.copy_(gpu), "cpu", 1),
+    "cpu": (lambda gpu, host: gpu.cpu(), "cpu", 1),
+    "a number": (lambda gpu, host: host * float(gpu[0]), "cpu", 1),
+    "a list": (lambda gpu, host: torch.tensor(gpu.tolist()), "cpu", 1),
+    "a mask as index": (lambda gpu, host: gpu[gpu > 0], "cuda", 1),
+    "unique": (lambda gpu, host: gpu.unique(), "cuda", 1),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_it_refuses_what_cuda_refuses(name):
+    with nullcontext() if torch.cuda.is_available() else pretend_gpu():  # a real GPU checks the table itself
+        gpu, host = torch.ones(3, device="cuda"), torch.ones(3)
+        with pytest.raises((RuntimeError, TypeError), match="device"):
+            REFUSED[name](gpu, host)
+
+
+@pytest.mark.parametrize("name", ALLOWED)
+def test_it_allows_what_cuda_allows_and_counts_reads(name):
+    operation, device, count = ALLOWED[name]
+    if torch.cuda.is_available():
+        assert operation(torch.ones(3, device="cuda"), torch.ones(3)).device.type == device
+    with pretend_gpu() as reads:
+        assert operation(torch.ones(3, device="cuda"), torch.ones(3)).device.type == device
+    assert reads.total() == count
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "chosen", "message"),
+    [
+        (("Tesla T4", (7, 5)), "auto", torch.float32, "note: The Tesla T4 has no bfloat16"),
+        (("Tesla V100", (7, 0)), "bfloat16", torch.bfloat16, "warning: The Tesla V100 only emulates bfloat16"),
+        (("Tesla T4", (7, 5)), "float32", torch.float32, ""),
+        (("A100", (8, 0)), "auto", torch.bfloat16, ""),
+    ],
+)
+def test_the_dtype_suits_the_gpu_and_is_explained_once(capsys, gpu, dtype, chosen, message):
+    hardware._warn_once.cache_clear()
+    with pretend_gpu(*gpu):
+        for _ in range(2):
+            assert hardware.choose_hardware(ModelConfig(path="unused", dtype=dtype)) == (torch.device("cuda"), chosen)
+    output = capsys.readouterr()
+    assert not output.out  # `check --json` prints there
+    assert output.err.startswith(message) and output.err.count("\n") == bool(message)
+
+
+def test_cudnn_attention_is_off_in_the_encoder_and_in_recomputed_layers(audio_model):
+    was_on = []
+    with pretend_gpu():
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        policy = make_policy(audio_model, True, device="cuda", train=["encoder", "language"])
+        for layer in (policy.model.model.audio_tower.layers[0], policy.family.decoder(policy.model).layers[0]):
+            layer.self_attn.register_forward_pre_hook(lambda *_: was_on.append(torch.backends.cuda.cudnn_sdp_enabled()))
+        (prompt,) = prompts_for(policy.family, audio_rows(1))
+        policy([random_group(prompt, [3], np.random.default_rng(0))]).logprobs.sum().backward()
+    assert was_on == [False] * 4
