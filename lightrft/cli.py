@@ -38,13 +38,15 @@ def quickstart(
 def check(
     config: ConfigFile,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the rows and the problems as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the rows, problems and memory as JSON.")] = False,
+    gpu_gb: Annotated[float | None, typer.Option(help="Plan memory for such a GPU. Default: this machine.")] = None,
+    gpus: Annotated[int, typer.Option(min=1, help="Plan for this many GPUs, each with a process.")] = 1,
 ) -> None:
-    """Read all the data without loading weights, and list every problem."""
+    """Read all the data without loading weights, list every problem, and plan the memory."""
     settings = Config.load(config, overrides or ())
     from lightrft.training.check_command import run_check
 
-    run_check(settings, as_json)
+    run_check(settings, as_json, gpu_gb, gpus)
 
 
 @app.command()
@@ -107,12 +109,13 @@ def compose(
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder, or one of its checkpoints.")],
     out: NewFolder,
-    float32: Annotated[bool, typer.Option("--float32", help="Keep small updates that bfloat16 rounds away.")] = False,
+    float32: Annotated[bool, typer.Option("--float32", help="Write the trained weights unrounded.")] = False,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, for PEFT, instead.")] = False,
 ) -> None:
     """Write a run's newest checkpoint as a model that stock transformers loads."""
     from lightrft.training.export_run import export_run
 
-    export_run(run, out, float32)
+    export_run(run, out, float32, adapter)
 
 
 @app.command()

@@ -4,13 +4,13 @@ from dataclasses import replace
 from functools import cached_property
 
 import torch
-from safetensors.torch import load_file
 
 from lightrft.config import Config
 from lightrft.config.model import ModelConfig
 from lightrft.config.rewards import RewardModelConfig
 from lightrft.errors import UserError
 from lightrft.models.families import load_family
+from lightrft.models.out_of_memory import retrying, smaller_micro_batch
 from lightrft.models.packing import make_packs
 from lightrft.models.scorer import HEAD_FILE, Scorer, as_judged, last_values
 from lightrft.rewards.base import Failure, Reward, Score
@@ -28,15 +28,14 @@ class _RewardModel:
     def __init__(self, settings: RewardModelConfig, config: Config) -> None:
         shared = config.model.model_dump(include={"device", "dtype", "share_prompts", "encoder_cache_gb"})
         self.family = load_family(ModelConfig(path=settings.path, **shared))
-        self.budget = config.train.micro_batch_tokens
+        self.settings = config.train  # its micro_batch_tokens is chosen later, by the memory plan
+        self.retry_budget: int | None = None
         if not (self.family.folder / HEAD_FILE).is_file():
             raise UserError(f"{settings.path} has no {HEAD_FILE}. `lightrft reward-model` writes a model that has.")
 
     @cached_property
     def scorer(self) -> Scorer:
-        scorer = Scorer.load(self.family).requires_grad_(False)
-        scorer.scalar.load_state_dict(load_file(self.family.folder / HEAD_FILE))
-        return scorer
+        return Scorer.load(self.family).requires_grad_(False)
 
     def own_prompt(self, prompt: Prompt) -> Prompt:
         family = self.family
@@ -61,11 +60,27 @@ class _RewardModel:
             own = [self._reply(prompt, completion.text) for completion in group.completions]
             judged.append(Group(prompt, [reply for reply in own if isinstance(reply, Completion)]))
             replies += own
-        scores: dict[Completion, float] = {}
-        for pack in make_packs([group for group in judged if group.completions], self.budget):
-            read = completions_of(pack)
-            scores.update(zip(read, last_values(self.scorer(pack), read).tolist(), strict=True))
+        scores = self._scores([group for group in judged if group.completions])
         return [scores[reply] if isinstance(reply, Completion) else reply for reply in replies]
+
+    def _scores(self, groups: list[Group]) -> dict[Completion, float]:
+        """After running out of memory it shrinks only its own micro-batches: the trainer's must agree across ranks."""
+
+        def budget() -> int:
+            return self.retry_budget or self.settings.micro_batch_tokens
+
+        def attempt() -> dict[Completion, float]:
+            scores: dict[Completion, float] = {}
+            for pack in make_packs(groups, budget()):
+                read = completions_of(pack)
+                scores.update(zip(read, last_values(self.scorer(pack), read).tolist(), strict=True))
+            return scores
+
+        def shrink() -> str | None:
+            self.retry_budget = smaller_micro_batch(groups, budget())
+            return f"micro-batches of {self.retry_budget} tokens in the reward model" if self.retry_budget else None
+
+        return retrying(attempt, shrink)
 
     def _reply(self, prompt: Prompt, text: str) -> Completion | Failure:
         try:

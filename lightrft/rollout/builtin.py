@@ -1,12 +1,14 @@
 """The built-in engine. It samples from the trainer's own weights, in waves that fit a budget for keys and values."""
 
-from collections import deque
+import math
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
 
 from lightrft.config.rollout import Sampling
 from lightrft.errors import UserError
+from lightrft.models.out_of_memory import retrying
 from lightrft.models.policy import Policy
 from lightrft.rollout.draw import sample_seeds
 from lightrft.rollout.engine import Engine
@@ -15,7 +17,7 @@ from lightrft.rollout.wave import Request, Wave
 from lightrft.types import Completion, Group, Prompt
 
 _CPU_BUDGET_GB = 4.0
-_MOST_ROWS = 512  # bounds a step's logits, which the budget does not count
+MOST_ROWS = 512  # bounds a step's logits, which the budget does not count
 
 
 def kv_bytes_per_token(text_config: Any, dtype: torch.dtype) -> int:
@@ -30,7 +32,7 @@ def plan_waves(requests: list[Request], new_tokens: int, budget: int) -> list[li
     """
     waves: list[list[Request]] = []
     for request in sorted(requests, key=lambda request: len(request.prompt.token_ids), reverse=True):
-        most = min((budget - len(request.prompt.token_ids)) // new_tokens, _MOST_ROWS)
+        most = min((budget - len(request.prompt.token_ids)) // new_tokens, MOST_ROWS)
         for start in range(0, len(request.seeds), most):
             piece = Request(request.prompt, request.seeds[start : start + most])
             if waves and start == 0 and _fits([*waves[-1], piece], new_tokens, budget):
@@ -41,13 +43,19 @@ def plan_waves(requests: list[Request], new_tokens: int, budget: int) -> list[li
 
 
 def _fits(wave: list[Request], new_tokens: int, budget: int) -> bool:
-    rows = sum(len(request.seeds) for request in wave)
-    return rows <= _MOST_ROWS and len(wave) * len(wave[0].prompt.token_ids) + rows * new_tokens <= budget
+    return sum(len(request.seeds) for request in wave) <= MOST_ROWS and _cached_tokens(wave, new_tokens) <= budget
+
+
+def _cached_tokens(wave: list[Request], new_tokens: int) -> int:
+    return len(wave) * len(wave[0].prompt.token_ids) + sum(len(request.seeds) for request in wave) * new_tokens
 
 
 class BuiltinEngine(Engine):
+    """After running out of memory it samples again in smaller waves, which draw the same tokens."""
+
     def __init__(self, policy: Policy, kv_cache_gb: float | None, prefill_tokens: int) -> None:
         self.policy, self.kv_cache_gb, self.prefill_tokens = policy, kv_cache_gb, prefill_tokens
+        self.most_tokens = math.inf  # of a wave, since the last time that memory ran out
 
     @torch.no_grad()
     def sample(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> list[Group]:
@@ -63,15 +71,32 @@ class BuiltinEngine(Engine):
         requests = {prompt: Request(prompt, []) for prompt in prompts}
         for prompt, seed in zip(prompts, seeds, strict=True):
             requests[prompt].seeds += sample_seeds(seed, sampling.samples)
-        drawn: dict[Prompt, deque[Completion]] = {prompt: deque() for prompt in prompts}
-        for wave in plan_waves(list(requests.values()), sampling.max_new_tokens, budget):
+
+        def waves() -> list[list[Request]]:
+            tokens = int(max(longest, min(budget, self.most_tokens)))
+            return plan_waves(list(requests.values()), sampling.max_new_tokens, tokens)
+
+        def shrink() -> str | None:
+            largest = max(_cached_tokens(wave, sampling.max_new_tokens) for wave in waves())
+            if largest <= longest:
+                return None
+            self.most_tokens, self.prefill_tokens = max(longest, largest // 2), max(1, self.prefill_tokens // 2)
+            return f"rollout.kv_cache_gb={self.most_tokens * per_token / 2**30:.3g}"
+
+        drawn = retrying(lambda: self._decode(waves(), sampling), shrink)
+        return [Group(prompt, [drawn[prompt].popleft() for _ in range(sampling.samples)]) for prompt in prompts]
+
+    def _decode(self, waves: list[list[Request]], sampling: Sampling) -> dict[Prompt, deque[Completion]]:
+        drawn: dict[Prompt, deque[Completion]] = defaultdict(deque)
+        for wave in waves:
             with lean_layers(self.policy):
                 completions = iter(Wave(self.policy, wave, sampling).run(self.prefill_tokens))
             for request in wave:
                 drawn[request.prompt] += [next(completions) for _ in request.seeds]
-        return [Group(prompt, [drawn[prompt].popleft() for _ in range(sampling.samples)]) for prompt in prompts]
+        return drawn
 
     def _budget_bytes(self) -> float:
+        """The commands take `kv_cache_gb` from their memory plan. The defaults are for an engine made without one."""
         device = self.policy.device
         if self.kv_cache_gb or device.type == "cpu":
             return (self.kv_cache_gb or _CPU_BUDGET_GB) * 2**30

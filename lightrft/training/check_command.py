@@ -1,8 +1,10 @@
 """`lightrft check`: what training checks before it loads weights, with all that it finds."""
 
 import json
+import math
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import Any
 
 from lightrft.algorithms.algorithm import Algorithm
@@ -16,7 +18,11 @@ from lightrft.report.sinks import check_sinks
 from lightrft.rewards.scoring import Rewards
 from lightrft.rollout import open_player
 from lightrft.rollout.support import check_engine
-from lightrft.training.memory import describe_memory
+from lightrft.training.memory import workload_of
+from lightrft.training.memory.budgets import make_plan
+from lightrft.training.memory.device import Device, named_gpu, real_device
+from lightrft.training.memory.remedies import advice
+from lightrft.training.memory.workload import Workload
 from lightrft.training.parallel import check_sharding
 from lightrft.training.preflight import (
     open_family,
@@ -30,18 +36,20 @@ from lightrft.training.reward_model import PreferenceTrainer
 from lightrft.training.sft import ReplyTrainer
 from lightrft.types import Prompt
 
-Report = dict[str, list[dict[str, Any]]]
+Report = dict[str, Any]  # rows, problems and memory
 
 
-def run_check(config: Config, as_json: bool) -> None:
-    """Raises a `UserError` at the end if there is any problem."""
+def run_check(config: Config, as_json: bool, gpu_gb: float | None = None, gpus: int = 1) -> None:
+    """Raises a `UserError` at the end if there is any problem. A plan that does not fit is none: it is an estimate."""
     report: Report = {"rows": [], "problems": []}
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            config, device = _planned_for(config, gpu_gb, gpus)
             only_eval = config.data.train is None and config.data.eval is not None
-            (_check_evaluation if only_eval else _check_training)(config, report, as_json)
+            (_check_evaluation if only_eval else _check_training)(config, device, report, as_json)
             if not report["problems"]:
-                say("No problems.")
+                fits = report.get("memory", {}).get("fits", True)
+                say("No problems." if fits else "No problems, except that the plan does not fit.")
     except UserError as error:
         report["problems"].append({"row": None, "file": None, "reason": str(error)})
         raise
@@ -55,29 +63,47 @@ def run_check(config: Config, as_json: bool) -> None:
         raise UserError(f"{count:,} rows have problems. {remedy}")
 
 
-def _check_evaluation(config: Config, report: Report, as_json: bool) -> None:
+def _planned_for(config: Config, gpu_gb: float | None, gpus: int) -> tuple[Config, Device]:
+    """The device to plan for, and the config as it is checked on this machine, which may have no such device."""
+    config = config.model_copy(deep=True)
+    if gpus > config.rollout.prompts:
+        raise UserError(f"Each of the {gpus} GPUs needs a prompt, so rollout.prompts must be at least {gpus}.")
+    if gpus > 1 and config.train.parallel == "none":
+        warn(f"{gpus} GPUs need train.parallel, which is none. Planning for train.parallel=ddp.")
+        config.train = config.train.model_copy(update={"parallel": "ddp"})
+    if gpu_gb is None:
+        return config, replace(real_device(config.model), count=gpus)
+    if not 0 < gpu_gb < math.inf:
+        raise UserError(f"--gpu-gb should be one GPU's memory in GB, such as 24, not {gpu_gb:g}.")
+    config.model.device = "auto"
+    return config, named_gpu(config.model, gpu_gb, gpus)
+
+
+def _check_evaluation(config: Config, device: Device, report: Report, as_json: bool) -> None:
     rewards, family = Rewards(config.rewards, config), open_family(config)
     dataset = open_held_out(config, family)
     say("Checking for `lightrft eval`, because the config has no data.train.")
-    _tell(survey_for_rewards(config, family, rewards, config.eval, dataset, None), config, family, report, as_json)
+    sets = survey_for_rewards(config, family, rewards, config.eval, dataset, None)
+    _tell(sets, config, family, report, as_json)
+    _tell_memory(config, workload_of("eval", config, family, sets), device, report)
     check_engine(config, family)
 
 
-def _check_training(config: Config, report: Report, as_json: bool) -> None:
+def _check_training(config: Config, device: Device, report: Report, as_json: bool) -> None:
     is_rl = config.rewards or config.agent
     algorithm, rewards = (Algorithm(config), Rewards(config.rewards, config)) if is_rl else (None, None)
     family, dataset, eval_set = open_inputs(config, None, None)
     if rewards:
+        command = "train"
         say("Checking for `lightrft train`.")
         sets = survey_for_rewards(config, family, rewards, config.rollout, dataset, eval_set)
     else:
         kind = PreferenceTrainer if {"chosen", "rejected"} & columns_of(dataset) else ReplyTrainer
-        say(f"Checking for `lightrft {kind.command}`, because the config has no rewards.")
-        sets = survey_for_replies(
-            kind.command, family, kind(config, family, dataset, eval_set).longest_reply, dataset, eval_set
-        )
+        command, longest_reply = kind.command, kind(config, family, dataset, eval_set).longest_reply
+        say(f"Checking for `lightrft {command}`, because the config has no rewards.")
+        sets = survey_for_replies(command, family, longest_reply, dataset, eval_set)
     _tell(sets, config, family, report, as_json)
-    say(describe_memory(config, family, algorithm))
+    _tell_memory(config, workload_of(command, config, family, sets, algorithm), device, report)
     if not report["problems"]:
         require_gradient(config, dataset)
     check_sharding(config, family)
@@ -102,6 +128,16 @@ def _tell(sets: list[Findings], config: Config, family: Family, report: Report, 
         if not isinstance(state, Prompt):
             raise UserError(f"Task {first.id} does not start: {state.reason}")
         say(f"The first prompt, as the model reads it:\n{state.text}")
+
+
+def _tell_memory(config: Config, workload: Workload, device: Device, report: Report) -> None:
+    if not (workload.eval if workload.command == "eval" else workload.train):  # no row passed, so none is the longest
+        return
+    plan = make_plan(config, workload, device)
+    if workload.train:
+        say(workload.shape(config.model).description)
+    say("\n".join([plan.table(), plan.summary(), *([] if plan.fits else [advice(plan, workload)])]))
+    report["memory"] = plan.as_json()
 
 
 def _rows(found: Findings, family: Family) -> list[dict[str, Any]]:

@@ -18,6 +18,7 @@ from lightrft.models.packing import Pack
 from lightrft.models.reference import Reference
 from lightrft.training.batches import balance, is_filler, own_packs
 from lightrft.training.learner import Learner
+from lightrft.training.memory.retry import retrying_passes
 from lightrft.training.optimizer import CRITIC
 from lightrft.training.stopwatch import Stopwatch
 from lightrft.types import Completion, Group, actions_of, by_state, completions_of, episodes_of
@@ -98,12 +99,18 @@ class ExperienceMaker:
     def _fill(self, groups: list[Group], column: str) -> None:
         optimizer, (names, compute) = self.learner.optimizer, self.passes[column]
         places = {completion: at for at, completion in enumerate(completions_of(groups))}
-        found: dict[int, np.ndarray] = {}
-        for pack in own_packs(groups, self.config.train.micro_batch_tokens, optimizer.in_step):
-            columns, completions = torch.stack(optimizer.forward(partial(compute, pack))).cpu(), completions_of(pack)
-            if not is_filler(pack):
-                parts = columns.split([len(completion.token_ids) for completion in completions], 1)
-                found |= {places[own]: part.numpy() for own, part in zip(completions, parts, strict=True)}
+
+        def attempt() -> dict[int, np.ndarray]:
+            found: dict[int, np.ndarray] = {}
+            for pack in own_packs(groups, self.config.train.micro_batch_tokens, optimizer.in_step):
+                columns = torch.stack(optimizer.forward(partial(compute, pack))).cpu()  # [names, tokens]
+                if not is_filler(pack):
+                    completions = completions_of(pack)
+                    parts = columns.split([len(completion.token_ids) for completion in completions], 1)
+                    found |= {places[one]: part.numpy() for one, part in zip(completions, parts, strict=True)}
+            return found
+
+        found = retrying_passes(attempt, groups, self.learner, self.config.train)
         everyones = {at: part for share in ranks.gather(found) for at, part in share.items()}
         for completion, at in places.items():
             completion.per_token.update(zip(names, torch.from_numpy(everyones[at]), strict=True))

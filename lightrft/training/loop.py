@@ -14,21 +14,24 @@ from lightrft.config import Config
 from lightrft.console import progress, say
 from lightrft.data.dataset import Dataset
 from lightrft.errors import RunError, UserError
+from lightrft.models.adapter import start_fingerprint
 from lightrft.models.export import export_results
-from lightrft.models.source import model_folder, weights_fingerprint
+from lightrft.models.out_of_memory import is_out_of_memory
 from lightrft.models.trainable import describe_trainable
 from lightrft.report.sinks import check_sinks
 from lightrft.training.checkpoint import newest_whole, step_of
 from lightrft.training.guards import Guard
 from lightrft.training.learner import learning_rates
+from lightrft.training.memory.plan import Plan
 from lightrft.training.preflight import require_gradient
 from lightrft.training.run_folder import RunFolder
 from lightrft.training.stopping import deferred_signals, end_by
 from lightrft.training.trainer import Metrics, Trainer
 
 _NO_MEMORY = (
-    "Out of memory. Lower train.micro_batch_tokens or rollout.kv_cache_gb, or set train.gradient_checkpointing=true "
-    "or model.lora.rank=16. With several GPUs, train.parallel=fsdp and train.offload=true help too."
+    "Out of memory. Lower train.micro_batch_tokens or rollout.kv_cache_gb, or set train.gradient_checkpointing=true, "
+    "unless a warning above has tried that. train.offload=true, model.lora.rank=16, model.quantize=nf4 and, with "
+    "several GPUs, train.parallel=fsdp save more. The plan counts on no other process using the device."
 )
 _LOST_RANK = "Another rank has ended, or took over train.timeout. The same command resumes from the last checkpoint."
 
@@ -37,13 +40,14 @@ def run_training(
     config: Config,
     dataset: Dataset,
     facts: dict[str, Any],
+    plan: Plan,
     make_trainer: Callable[[RunFolder, int], AbstractContextManager[Trainer]],
 ) -> Path:
     require_gradient(config, dataset)
     check_sinks(config)
     settings = config.train
     steps = settings.steps or math.ceil((settings.epochs or 1) * len(dataset.usable) / config.rollout.prompts)
-    weights = weights_fingerprint(model_folder(config.model.path, weights=True))
+    weights = start_fingerprint(config.model)
     facts = facts | {"data_fingerprint": dataset.fingerprint, "model_fingerprint": weights}
     run = RunFolder(config, facts, dataset.reader.tokenizer)
     with run.claimed(), closing(dataset):
@@ -58,13 +62,13 @@ def run_training(
                 if newest:
                     trainer.restore(newest)
                     say(f"Resuming from step {done} of {steps}.")
-                ranks.first_does(lambda: run.begin(done if newest else None, policy.source))
+                ranks.first_does(lambda: run.begin(done if newest else None, policy.source, plan))
                 with run.reported():
                     _loop(trainer, run, done, steps)
                     export_results(policy, run.path)
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-                raise RunError(f"{_NO_MEMORY} {error}") from None
+            if is_out_of_memory(error):
+                raise RunError("\n".join([_NO_MEMORY, str(error), plan.table(), plan.summary()])) from None
             if ranks.count() > 1 and (isinstance(error, torch.distributed.DistError) or "gloo" in str(error)):
                 raise RunError(f"{_LOST_RANK} {str(error).splitlines()[0]}") from None
             raise

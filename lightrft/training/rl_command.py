@@ -22,6 +22,7 @@ from lightrft.rollout.support import check_engine
 from lightrft.training.agent import AgentTrainer
 from lightrft.training.learner import load_learner
 from lightrft.training.loop import run_training
+from lightrft.training.memory import plan_run, workload_of
 from lightrft.training.parallel import start_ranks
 from lightrft.training.preflight import open_inputs, revalidated, survey_for_rewards
 from lightrft.training.rl import RLTrainer
@@ -42,7 +43,8 @@ def run_rl(
     family, dataset, eval_set = open_inputs(config, rows, eval_rows)
     check_engine(config, family)
     accept(*(found := survey_for_rewards(config, family, rewards, config.rollout, dataset, eval_set)))
-    longest = max(own.longest for own in found)
+    longest = max(findings.longest for findings in found)
+    plan = plan_run(config, workload_of("train", config, family, found, algorithm))
 
     @contextmanager
     def trainer(run: RunFolder, steps: int) -> Iterator[RLTrainer]:
@@ -50,7 +52,7 @@ def run_rl(
             warn(f"The critic's warm-up fills all {steps} steps, so the policy will not change.")
         with open_player(config, family) as player:
             learner = load_learner(config, family, has_critic=algorithm.has_critic)
-            with closing(make_engine(learner.policy, config, longest, run.path, player)) as engine:
+            with closing(make_engine(learner.policy, plan.engine_config, longest, run.path, player)) as engine:
                 engine.sleep()
                 rollouts = Rollouts(config, dataset, learner, engine, steps)
                 yield (AgentTrainer if player else RLTrainer)(learner, algorithm, rollouts, rewards, run, eval_set)
@@ -62,4 +64,4 @@ def run_rl(
     if judge := config.reward_settings.model:
         folder = model_folder(judge.path, weights=True)
         facts["reward_model"] = weights_fingerprint(folder, HEAD_FILE)
-    return run_training(config, dataset, facts, trainer)
+    return run_training(config, dataset, facts, plan, trainer)

@@ -7,6 +7,7 @@ import platform
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,13 @@ from lightrft import ranks
 from lightrft.config import Config
 from lightrft.console import say
 from lightrft.folders import flush, lock_folder, replacing, writing
+from lightrft.models.adapter import adapter_folder
 from lightrft.models.hardware import choose_hardware
 from lightrft.report.live import reporting
 from lightrft.report.recorder import Recorder, describe
 from lightrft.runs import FORMAT_VERSION, LOGS
 from lightrft.training.checkpoint import list_checkpoints
+from lightrft.training.memory.plan import Plan
 from lightrft.training.run_identity import refuse_other_runs
 from lightrft.types import Group
 
@@ -47,16 +50,19 @@ class RunFolder:
             ranks.first_does(claim)
             yield
 
-    def begin(self, step: int | None, model_folder: Path) -> None:
+    def begin(self, step: int | None, model_folder: Path, plan: Plan) -> None:
         """Record the run, and drop what was logged after `step`, which is about to be done again."""
         device, dtype = choose_hardware(self.config.model)
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+        adapter = self.config.model.adapter
         environment = {
             "format_version": FORMAT_VERSION,
             **self.facts,
             "model_folder": str(model_folder.absolute()),
+            **({"adapter_folder": str(adapter_folder(adapter).absolute())} if adapter else {}),
             "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
             "hardware": {"device": str(device), "name": hardware, "cpus": os.cpu_count(), "dtype": str(dtype)},
+            "memory": plan.as_json() | {"budgets": asdict(plan.budgets)},
             "config": self.config.model_dump(mode="json"),  # people edit config.yaml and train from it
         }
         self._replace("environment.json", json.dumps(environment, indent=2) + "\n")

@@ -20,6 +20,8 @@ from lightrft.models.packing import Pack
 from lightrft.training.batches import balance, is_filler, own_packs, shared
 from lightrft.training.learner import load_learner
 from lightrft.training.loop import run_training
+from lightrft.training.memory import plan_run, workload_of
+from lightrft.training.memory.retry import retrying_passes
 from lightrft.training.parallel import start_ranks
 from lightrft.training.preflight import open_inputs, revalidated, survey_for_replies
 from lightrft.training.run_folder import RunFolder
@@ -79,15 +81,21 @@ class SupervisedTrainer(Trainer):
 
     def _pass(self, groups: list[Group]) -> Metrics:
         """The sums over all ranks. With gradients on, it also accumulates the mean loss's."""
-        optimizer, count, own = self.learner.optimizer, self.count(groups), Counter[str]()
-        for pack in own_packs(groups, self.budget(groups), optimizer.in_step):
-            sums = self.sums(pack)
-            if torch.is_grad_enabled():
-                optimizer.backward(sums["loss"] * (not is_filler(pack)) / count)
-            if not is_filler(pack):
-                own.update({name: value.item() for name, value in sums.items()})
+        optimizer, count = self.learner.optimizer, self.count(groups)
+
+        def attempt() -> Counter[str]:
+            totals: Counter[str] = Counter()
+            for pack in own_packs(groups, self.budget(groups), optimizer.in_step):
+                sums = self.sums(pack)
+                if torch.is_grad_enabled():
+                    optimizer.backward(sums["loss"] * (not is_filler(pack)) / count)
+                if not is_filler(pack):
+                    totals.update({name: value.item() for name, value in sums.items()})
+            return totals
+
+        local_totals = retrying_passes(attempt, groups, self.learner, self.config.train)
         tokens = sum(len(reply.token_ids) for reply in completions_of(groups))
-        return ranks.summed(own) | {"count": count, "tokens": tokens}
+        return ranks.summed(local_totals) | {"count": count, "tokens": tokens}
 
 
 def _means(sums: Metrics) -> Metrics:
@@ -104,10 +112,11 @@ def run_supervised(kind: type[SupervisedTrainer], config: Config, rows: Rows | N
         warn(f"{kind.command} samples nothing, so it does not read {', '.join(unread)}.")
     family, dataset, eval_set = open_inputs(config, rows, eval_rows)
     trainer = kind(config, family, dataset, eval_set)
-    accept(*survey_for_replies(kind.command, family, trainer.longest_reply, dataset, eval_set))
+    accept(*(found := survey_for_replies(kind.command, family, trainer.longest_reply, dataset, eval_set)))
+    plan = plan_run(config, workload_of(kind.command, config, family, found))
 
     def loaded(run: RunFolder, steps: int) -> nullcontext[Trainer]:
         trainer.run, trainer.learner = run, load_learner(config, family, kind.is_scorer)
         return nullcontext(trainer)
 
-    return run_training(config, dataset, {"command": kind.command}, loaded)
+    return run_training(config, dataset, {"command": kind.command}, plan, loaded)

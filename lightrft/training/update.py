@@ -14,6 +14,7 @@ from lightrft.config import Config
 from lightrft.models.packing import Pack
 from lightrft.training.batches import is_filler, own_packs
 from lightrft.training.learner import Learner
+from lightrft.training.memory.retry import retrying_passes
 from lightrft.training.optimizer import CRITIC
 from lightrft.types import Group, completions_of
 
@@ -39,13 +40,21 @@ def accumulate_gradient(
     learner: Learner, algorithm: Algorithm, groups: list[Group], config: Config
 ) -> dict[str, float]:
     """Add this rank's part of one update's gradient. The metrics are those of all ranks."""
-    sums: Counter[str] = Counter()
-    for pack in own_packs(groups, config.train.micro_batch_tokens, learner.optimizer.in_step):
-        losses, measured = _losses(learner, algorithm, pack, config.rollout.temperature)
-        learner.optimizer.backward(torch.stack(list(losses.values())).sum())
-        if not is_filler(pack):
-            totals = torch.stack([own.detach().sum().float() for own in (losses | measured).values()])
-            sums.update(dict(zip(losses | measured, totals.tolist(), strict=True)))
+    without_old = [completion for completion in completions_of(groups) if "old" not in completion.per_token]
+
+    def attempt() -> Counter[str]:
+        for completion in without_old:  # an attempt that ran out of memory has given some of them theirs
+            completion.per_token.pop("old", None)
+        sums: Counter[str] = Counter()
+        for pack in own_packs(groups, config.train.micro_batch_tokens, learner.optimizer.in_step):
+            losses, measured = _losses(learner, algorithm, pack, config.rollout.temperature)
+            learner.optimizer.backward(torch.stack(list(losses.values())).sum())
+            if not is_filler(pack):
+                totals = torch.stack([value.detach().sum().float() for value in (losses | measured).values()])
+                sums.update(dict(zip(losses | measured, totals.tolist(), strict=True)))
+        return sums
+
+    sums = retrying_passes(attempt, groups, learner, config.train)
     tokens = sum(len(completion.token_ids) for completion in completions_of(groups))
     return {name: total if name.endswith("loss") else total / tokens for name, total in ranks.summed(sums).items()}
 

@@ -1,0 +1,48 @@
+"""The memory plan: what a run will hold on one device, worked out before any weights load."""
+
+from lightrft.algorithms.algorithm import Algorithm
+from lightrft.config import Config
+from lightrft.console import say, warn
+from lightrft.data.findings import Findings
+from lightrft.models.families.base import Family
+from lightrft.training.memory.budgets import make_plan
+from lightrft.training.memory.device import real_device
+from lightrft.training.memory.plan import Plan
+from lightrft.training.memory.remedies import advice
+from lightrft.training.memory.workload import Lengths, Workload
+
+
+def workload_of(
+    command: str, config: Config, family: Family, sets: list[Findings], algorithm: Algorithm | None = None
+) -> Workload:
+    """`sets` are the checked training rows and then the held-out ones. For `eval` there are only the latter."""
+    lengths: list[Lengths | None] = [
+        Lengths.of(found, config, is_sampled=command in ("train", "eval")) if len(found.usable) else None
+        for found in sets
+    ]
+    train, held_out, *_ = [None, *lengths] if command == "eval" else [*lengths, None]
+    if algorithm is None:
+        return Workload(command, family, train, held_out)
+    has_reference, minibatches = bool(algorithm.kl_coef), algorithm.preset.minibatches
+    return Workload(command, family, train, held_out, has_reference, algorithm.has_critic, minibatches)
+
+
+def plan_run(config: Config, workload: Workload) -> Plan:
+    """Plan for this process's device, and write the chosen micro-batch and checkpointing into `config`.
+
+    A plan is an estimate, so one that does not fit is only a warning.
+    """
+    plan = make_plan(config, workload, real_device(config.model))
+    if plan.fits:
+        say(plan.summary())
+    else:
+        warn("\n".join([plan.summary(), plan.table(), advice(plan, workload)]))
+    config.train.micro_batch_tokens = plan.budgets.micro_batch_tokens
+    config.train.gradient_checkpointing = plan.budgets.gradient_checkpointing
+    return plan
+
+
+def plan_evaluation(config: Config, family: Family, found: Findings) -> Plan:
+    """The plan of `lightrft eval`, which holds nothing for training. `config` is left as it is."""
+    config = config.model_copy(deep=True)
+    return plan_run(config, workload_of("eval", config, family, [found]))

@@ -1,0 +1,124 @@
+"""Choose the budgets that the user left unset: the fastest that fit the device."""
+
+import math
+
+from lightrft.config import Config
+from lightrft.config.rollout import Sampling
+from lightrft.training.memory.device import GIB, Device
+from lightrft.training.memory.phases import ENGINE_ASLEEP_BYTES, ENGINE_WORKING_BYTES, Phases, added, total
+from lightrft.training.memory.plan import Budgets, Plan
+from lightrft.training.memory.state import Parts
+from lightrft.training.memory.workload import Lengths, Workload
+
+_MICRO_BATCHES = (4096, 3072, 2048, 1536, 1024, 768, 512, 256)
+# A CPU gains no speed from large batches, and its memory is the whole machine's.
+_MODEST_CPU_BYTES = 2.5 * GIB
+_SAMPLING_SHARE = 0.85  # of the free room: a cache that grows and shrinks leaves gaps in the allocator
+_CPU_ENGINE_KV_GB = 1.0
+
+
+def make_plan(config: Config, workload: Workload, device: Device) -> Plan:
+    """The plan with the fastest budgets that fit, or failing that with the leanest."""
+    planner = _Planner(config, workload, device)
+    plans = [planner.plan(tokens, checkpointing) for tokens, checkpointing in planner.candidates()]
+    fitting = [plan for plan in plans if plan.fits]
+    modest = [plan for plan in fitting if device.is_gpu or _working_bytes(plan) <= _MODEST_CPU_BYTES]
+    return modest[0] if modest else min(fitting or plans, key=lambda plan: (plan.peak, _working_bytes(plan)))
+
+
+def _working_bytes(plan: Plan) -> float:
+    return max(parts.get("activations", 0) + parts.get("logits", 0) for parts in plan.phases.values())
+
+
+class _Planner:
+    def __init__(self, config: Config, workload: Workload, device: Device) -> None:
+        self.config, self.workload, self.device = config, workload, device
+        self.phases = Phases(config, workload, device)
+        self.state, rollout = self.phases.state, config.rollout
+        self.per_token = self.phases.decoder.keys_and_values(device.dtype.itemsize)
+        # The phases that sample: their rows, their settings, and this rank's prompts at a time.
+        self.sampled: dict[str, tuple[Lengths, Sampling, int]] = {}
+        if workload.command == "train" and workload.train:
+            self.sampled["sampling"] = workload.train, rollout, math.ceil(rollout.prompts / device.count)
+        if workload.command in ("train", "eval") and workload.eval:
+            batch = max(1, rollout.prompts * rollout.samples // config.eval.samples)
+            prompts = min(batch, math.ceil(workload.eval.rows / device.count))
+            self.sampled["evaluation"] = workload.eval, config.eval, prompts
+        self.one_sample = self.per_token * max([0, *(rows.sample for rows, _, _ in self.sampled.values())])
+
+    def candidates(self) -> list[tuple[int, bool]]:
+        """Micro-batch sizes with checkpointing off or on, fastest first."""
+        settings, rows = self.config.train, self.workload.train
+        given = settings.model_fields_set
+        sizes = (settings.micro_batch_tokens,) if "micro_batch_tokens" in given else _MICRO_BATCHES
+        if "gradient_checkpointing" in given or not rows or not self.state.shape.can_checkpoint:
+            return [(size, settings.gradient_checkpointing) for size in sizes]
+        # Checkpointing costs a third more. So do micro-batches that idle a GPU, or that are a quarter repeated prompt.
+        repeated = min(4 * rows.prompt, rows.prompt + self.phases.samples * rows.completion)
+        efficient = min(sizes[0], max(1024 if self.device.is_gpu else 0, repeated * (self.phases.samples > 1)))
+        return [(size, False) for size in sizes if size >= efficient] + [(size, True) for size in sizes]
+
+    def plan(self, tokens: int, checkpointing: bool) -> Plan:
+        """The plan with this micro-batch and checkpointing, and a sampler's budget that fits beside them."""
+        workload, state, rollout = self.workload, self.state, self.config.rollout
+        resident, host, obstacle = state.resident, total(state.host), None
+        kv_cache_gb, share = rollout.kv_cache_gb, rollout.memory_share
+        if kv_cache_gb and kv_cache_gb * GIB < self.one_sample and self.phases.shares_prompts:
+            obstacle = f"rollout.kv_cache_gb cannot hold one sample, which needs {self.one_sample / GIB:.3g} GiB."
+
+        extra: dict[str, Parts] = {name: {} for name in self.sampled}
+        if self.sampled and rollout.engine == "builtin":
+            if self.phases.shares_prompts:
+                kv_cache_gb = kv_cache_gb or self._kv_cache_gb(tokens)
+            extra = self._sampling(tokens, (kv_cache_gb or 0) * GIB)
+        elif self.sampled and not rollout.url and self.device.is_gpu:
+            share, awake, is_enough = self._engine_share()
+            obstacle = obstacle if is_enough else "rollout.memory_share cannot hold the engine and one sample."
+            resident, host = added(resident, {"engine": ENGINE_ASLEEP_BYTES}), host + self._engine_weights()
+            extra = {name: {"engine": awake - ENGINE_ASLEEP_BYTES} for name in self.sampled}
+        elif self.sampled and not rollout.url:  # on a CPU it never sleeps
+            resident = added(resident, {"engine": self._engine_weights() + (kv_cache_gb or _CPU_ENGINE_KV_GB) * GIB})
+
+        if state.reward_model and (judged := workload.train or workload.eval):
+            extra["reward"] = self.phases.scoring(judged, tokens)
+        if workload.train:
+            extra |= self.phases.update(workload.train, tokens, checkpointing)
+            extra["optimiser step"] = self.phases.optimiser_step()
+        if workload.eval and not self.sampled:
+            extra["evaluation"] = self.phases.scoring(workload.eval, tokens)
+        phases = {name: added(resident, parts) for name, parts in extra.items()}
+        budgets = Budgets(tokens, checkpointing, kv_cache_gb, share)
+        return Plan(self.config, self.device, budgets, phases, host, obstacle)
+
+    def _sampling(self, tokens: int, kv_bytes: float) -> dict[str, Parts]:
+        return {name: self.phases.sampling(*given, tokens, kv_bytes) for name, given in self.sampled.items()}
+
+    def _kv_cache_gb(self, tokens: int) -> float:
+        """The largest budget under which sampling stays within its share of the room, and at least one sample's."""
+        room = _SAMPLING_SHARE * (self.device.usable - total(self.state.resident))
+        kv_bytes = room if self.device.is_gpu else min(room, _MODEST_CPU_BYTES)
+        while kv_bytes > self.one_sample and max(map(total, self._sampling(tokens, kv_bytes).values())) > room:
+            kv_bytes *= 0.9
+        return math.ceil(100 * max(kv_bytes, self.one_sample) / GIB) / 100
+
+    def _engine_weights(self) -> float:
+        return self.device.dtype.itemsize * self.state.shape.total / self.config.rollout.tensor_parallel
+
+    def _engine_share(self) -> tuple[float | None, float, bool]:
+        """A colocated engine's share of the GPU, its bytes while awake, and whether they hold one sample.
+
+        The room is what the trainer leaves once Adam's moments exist, though the engine starts before they do.
+        """
+        rollout, whole = self.config.rollout, self.device.total
+        fixed = self._engine_weights() + ENGINE_WORKING_BYTES
+        outside = ENGINE_WORKING_BYTES if rollout.engine == "sglang" else 0  # vLLM's share holds its working memory
+        if rollout.memory_share:
+            awake = rollout.memory_share * whole + outside
+            return rollout.memory_share, awake, awake >= fixed + self.one_sample
+        if rollout.kv_cache_gb and rollout.engine == "vllm":
+            return None, fixed + rollout.kv_cache_gb * GIB, True
+        batches = (prompts * (rows.prompt + s.samples * rows.completion) for rows, s, prompts in self.sampled.values())
+        room = self.device.usable - total(self.state.resident) - fixed - 0.01 * whole  # the share is rounded up
+        keys = (rollout.kv_cache_gb or 0) * GIB or max(self.one_sample, min(room, self.per_token * max(batches)))
+        share = math.ceil(100 * (fixed + keys - outside) / whole) / 100
+        return min(share, 1.0), share * whole + outside, True

@@ -1,0 +1,72 @@
+"""The device that a plan is for. Only its total memory counts, never what is free, so a machine always plans alike."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from lightrft import ranks
+from lightrft.config.model import ModelConfig
+from lightrft.models.hardware import choose_hardware
+
+GIB = 2**30
+# The share of its name that the leanest card of a size has: a T4 or an L4, an A100, an L40S, and an H100.
+_CARD_SHARES = {24: 0.915, 40: 0.985, 48: 0.925, 80: 0.985}
+# The rest is for the CUDA context and the allocator's gaps, or on a CPU for Python and the system.
+_GPU_USABLE, _CPU_USABLE = 0.92, 0.85
+
+
+@dataclass(frozen=True)
+class Device:
+    """One of the `count` GPUs or CPU processes that a run has."""
+
+    name: str
+    total: float  # bytes
+    is_gpu: bool
+    dtype: torch.dtype
+    count: int = 1
+
+    @property
+    def usable(self) -> float:
+        """The bytes that tensors may take."""
+        return self.total * (_GPU_USABLE if self.is_gpu else _CPU_USABLE)
+
+
+def named_gpu(settings: ModelConfig, gigabytes: float, count: int) -> Device:
+    """A card that is sold as having `gigabytes`, and that has bfloat16."""
+    total = GIB * gigabytes * float(np.interp(gigabytes, list(_CARD_SHARES), list(_CARD_SHARES.values())))
+    dtype = torch.float32 if settings.dtype == "float32" else torch.bfloat16
+    return Device(f"a GPU of {gigabytes:g} GB", total, True, dtype, count)
+
+
+def real_device(settings: ModelConfig) -> Device:
+    """This process's device. Every rank must call it: they all plan for the smallest, so that their budgets agree."""
+    device, dtype = choose_hardware(settings)
+    if device.type == "cuda":
+        name, total = torch.cuda.get_device_name(device), torch.cuda.get_device_properties(device).total_memory
+    else:
+        name, total = "this CPU", host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return Device(name, min(ranks.gather(total)), device.type == "cuda", dtype, ranks.count())
+
+
+def host_memory() -> int:
+    """The bytes of RAM, or the limit of this process's container or job if that is lower."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for file in _cgroup_limit_files():
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def _cgroup_limit_files() -> list[Path]:
+    """Of this process's control groups and all above them, in cgroup v2 and v1."""
+    listing, files = Path("/proc/self/cgroup"), []
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
+            groups = [Path(group), *Path(group).parents]
+            files += [Path(f"/sys/fs/cgroup/{controller}{folder}", name) for folder in groups]
+    return files

@@ -1,0 +1,188 @@
+"""The bytes that each phase of a step holds at its worst moment. Phases never overlap, so the largest is the peak."""
+
+import math
+from collections import Counter
+
+from lightrft.config import Config
+from lightrft.config.rollout import Sampling
+from lightrft.models.attention import BLOCK_TOKENS
+from lightrft.models.logprobs import CHUNK_LOGITS
+from lightrft.rollout.builtin import MOST_ROWS
+from lightrft.training.memory.device import GIB, Device
+from lightrft.training.memory.state import Parts, State
+from lightrft.training.memory.workload import Lengths, Workload
+
+# vLLM and SGLang: the activations and CUDA graphs of one that is awake, and what a sleeping one does not give back.
+ENGINE_WORKING_BYTES, ENGINE_ASLEEP_BYTES = 2.5 * GIB, 1.0 * GIB
+
+
+def added(*several: Parts) -> Parts:
+    """The sum of each part."""
+    sums: Parts = Counter()
+    for parts in several:
+        for name, count in parts.items():
+            sums[name] += count
+    return sums
+
+
+def total(parts: Parts) -> float:
+    """The sum of all parts."""
+    return sum(parts.values())
+
+
+class Phases:
+    """Each method gives what a phase holds on top of `state.resident`, for the longest rows."""
+
+    def __init__(self, config: Config, workload: Workload, device: Device) -> None:
+        self.config, self.workload, self.device = config, workload, device
+        self.state, self.size = State(config, workload, device), device.dtype.itemsize
+        self.shape, self.decoder = self.state.shape, self.state.shape.decoder
+        self.shares_prompts = config.model.share_prompts and not workload.family.why_not_shared()
+        self.prompts = math.ceil(config.rollout.prompts / device.count)  # of this rank, in a step
+        # A reward model reads a chosen and a rejected reply.
+        self.samples = {"sft": 1, "reward-model": 2}.get(workload.command, config.rollout.samples)
+        if config.agent:  # each turn of each episode may have a prompt of its own
+            self.prompts, self.samples = self.prompts * self.samples * config.agent.max_turns, 1
+
+    def update(self, rows: Lengths, budget: int, checkpointing: bool) -> dict[str, Parts]:
+        """A micro-batch's `loss`, which is the head forward and back, and its `backward` pass through the layers."""
+        shape, decoder, size, state = self.shape, self.decoder, self.size, self.state
+        tokens, prompts, scored, is_only_one = self._micro_batch(rows, budget)
+        layer = tokens * decoder.saved(size) + self._attention_copies(rows, prompts, scored)
+        kept = decoder.layers * (tokens * size * decoder.width if checkpointing else layer)
+        kept += tokens * decoder.width * (4 + 5 * size)  # embeddings, the last norm, and the head's inputs
+        kept += prompts * self._encoder_activations(rows, checkpointing)
+        kept *= 1 + self.workload.has_critic  # one backward pass goes through both
+        working = tokens * decoder.backward(size) + (layer if checkpointing else 0)
+        working += self._dequantised()
+
+        # Until a second micro-batch, gradients grow only as fast as the backward pass frees activations.
+        earlier = 0.0 if is_only_one else state.gradients
+        logits, chunks = self._logits(rows, scored)
+        head = size * shape.head * shape.trains_head * bool(logits)  # its gradient, which each chunk adds to
+        is_added_later = not is_only_one or state.gradients == 0 or size < 4  # a gradient, before it joins the sum
+        arriving = size * shape.largest_trained * (is_added_later + (shape.is_tied and shape.trains_head))
+        loss: list[Parts] = [
+            {"activations": kept, "logits": logits, "gradients": earlier + head * (chunks > 1)},
+            {"activations": kept, "logits": logits * size / 8, "gradients": earlier + head * min(chunks, 2)},
+        ]
+        backward: list[Parts] = [  # in the last layer, and in the first
+            {"activations": kept + working, "gradients": earlier + head * shape.is_tied},
+            {"activations": working * checkpointing, "gradients": state.gradients + arriving},
+        ]
+        both = added(self._media(rows, self.prompts), state.gathered_for_a_pass())
+        return {"loss": added(max(loss, key=total), both), "backward": added(max(backward, key=total), both)}
+
+    def optimiser_step(self) -> Parts:
+        """All gradients, and one tensor on its way from its master weight."""
+        has_masters_here = self.size < 4 and not self.state.offloads
+        return {"gradients": self.state.gradients, "optimiser": 2 * self.shape.largest_trained * has_masters_here}
+
+    def scoring(self, rows: Lengths, budget: int) -> Parts:
+        """A pass without gradients: a supervised run's evaluation, or a reward model."""
+        tokens, _, scored, _ = self._micro_batch(rows, budget)
+        judge = self.state.reward_model
+        activations = tokens * (judge or self.shape).decoder.forward(self.size) + self._dequantised()
+        logits = 0.0 if judge else self._logits(rows, scored)[0]
+        parts = {"activations": max(activations, self._encoding(rows)), "logits": logits}
+        return added(parts, self._media(rows, self.prompts))
+
+    def sampling(self, rows: Lengths, sampling: Sampling, prompts: int, budget: int, kv_bytes: float) -> Parts:
+        """The built-in engine's largest decode batch, in its prefill or at its last token."""
+        decoder, size, per_token = self.decoder, self.size, self.decoder.keys_and_values(self.size)
+        groups, samples, cached = self.decode_batch(rows, sampling, prompts, kv_bytes)
+        prefilled = min(groups * rows.prompt, max(budget, rows.prompt))
+        prefill = {
+            "keys and values": per_token * min(cached, groups * rows.prompt),
+            "activations": max(prefilled * decoder.forward(size), self._encoding(rows)) + self._dequantised(),
+        }
+        # One layer's keys are copied as the cache grows, and its scores exist four times in float32.
+        attention = cached * per_token / decoder.layers + 16 * samples * decoder.heads * rows.sample
+        # The logits, their log-probs, and two more for the draw. top_p sorts them, with indices.
+        per_logit = size + 4 + 8 * (sampling.temperature > 0) + 4 * bool(sampling.top_k) + 12 * (sampling.top_p < 1)
+        decode = {"keys and values": per_token * cached}
+        moments = [
+            prefill,
+            decode | {"activations": attention + self._dequantised()},
+            decode | {"logits": samples * self.shape.vocabulary * per_logit},
+        ]
+        return added(max(moments, key=total), self._media(rows, prompts), self.state.gathered_for_sampling())
+
+    def decode_batch(self, rows: Lengths, sampling: Sampling, prompts: int, kv_bytes: float) -> tuple[int, int, float]:
+        """The most prompts, samples and cached tokens that are decoded together."""
+        if not self.shares_prompts and self.config.rollout.engine == "builtin":
+            return 1, 1, rows.sample
+        room, group = max(kv_bytes / self.decoder.keys_and_values(self.size), rows.sample), sampling.samples
+        if agent := self.config.agent:
+            prompts, group = min(prompts * group, agent.side_by_side), 1
+        group = int(max(1, min(group, MOST_ROWS, (room - rows.shortest_prompt) // rows.completion)))
+        groups = int(max(1, min(prompts, MOST_ROWS // group, room // (rows.shortest_prompt + group * rows.completion))))
+        return groups, groups * group, min(room, groups * (rows.prompt + group * rows.completion))
+
+    def _micro_batch(self, rows: Lengths, budget: int) -> tuple[float, float, float, bool]:
+        """The fullest one's tokens, prompts and completion tokens, and whether it is the only one of its update."""
+        groups = math.ceil(self.prompts / self.workload.minibatches)
+        group = rows.sample + (self.samples - 1) * rows.completion
+        indivisible = group if self.workload.command == "reward-model" else rows.sample
+        whole_rows = budget // rows.shortest_sample * group  # rows of a known length may leave room that none fits
+        tokens = max(indivisible, min(budget, whole_rows, groups * group))
+        piece = min(tokens, rows.shortest_prompt + self.samples * rows.completion)  # a longer group is split
+        prompts = min(groups, tokens / piece)
+        scored = min(tokens - prompts * rows.shortest_prompt, groups * self.samples * rows.completion)
+        is_only_one = groups * group <= budget
+        if self.shares_prompts:
+            return tokens, prompts, max(scored, rows.completion), is_only_one
+        samples = max(1, scored // rows.completion, math.floor(prompts))  # each of which has the prompt again
+        return samples * rows.sample, samples, samples * rows.completion, is_only_one
+
+    def _attention_copies(self, rows: Lengths, prompts: float, scored: float) -> float:
+        """In one layer, each block of completions keeps its keys and values behind its prompt's, and a mask."""
+        if not self.shares_prompts:
+            return 0.0
+        block = rows.completion * max(1, min(self.samples, BLOCK_TOKENS // rows.completion))
+        blocks = max(prompts, scored / block)
+        masks = scored * (rows.prompt + min(block, BLOCK_TOKENS))
+        return self.size * (2 * self.decoder.query_width * (blocks * rows.prompt + scored) + masks)
+
+    def _logits(self, rows: Lengths, scored: float) -> tuple[float, int]:
+        """The bytes of one chunk's logits and log-probs, and the number of chunks."""
+        if self.workload.command == "reward-model":
+            return 0.0, 0
+        vocabulary, size = self.shape.vocabulary, self.size
+        most = max(1, CHUNK_LOGITS // vocabulary)
+        # As the head gives them, in float32 if they were not, and as log-probs. An entropy bonus needs autograd's own.
+        per_logit = 24 if self.config.algorithm.entropy.coef else size + 4 * (size < 4) + 4
+        if self.shares_prompts:
+            return min(scored, most) * vocabulary * per_logit, math.ceil(scored / most)
+        kept = scored * (size if rows.completion > most else 4)  # the fallback keeps those of every sample
+        return (kept + rows.completion * per_logit) * vocabulary, math.ceil(scored / rows.completion)
+
+    def _encoder_activations(self, rows: Lengths, checkpointing: bool) -> float:
+        """What the encoder and the projector keep of one prompt for the backward pass."""
+        most = 0.0
+        for kind, encoder in self.shape.encoders.items():
+            stack, trained = encoder.stack, self.config.model.train
+            per_token = 4 * self.size * encoder.features * (trained != ["language"])
+            if "encoder" in trained:
+                layer = self.size * stack.width if checkpointing else stack.saved(self.size)
+                per_token += encoder.positions * stack.layers * layer
+            most = max(most, rows.media[kind] * per_token)
+        return most
+
+    def _encoding(self, rows: Lengths) -> float:
+        """An encoder's pass over one prompt's media, without gradients."""
+        encoders = self.shape.encoders.items()
+        return max([0, *(rows.media[kind] * e.positions * e.stack.forward(self.size) for kind, e in encoders)])
+
+    def _media(self, rows: Lengths, prompts: int) -> Parts:
+        """A frozen encoder's outputs stay with their prompts for the step. So do the pixels, in host memory."""
+        is_kept = self.shares_prompts and "encoder" not in self.config.model.train
+        per_token = {
+            kind: self.size * encoder.features * is_kept + 4 * encoder.pixels * (not self.device.is_gpu)
+            for kind, encoder in self.shape.encoders.items()
+        }
+        return {"media": prompts * max([0, *(rows.media[kind] * count for kind, count in per_token.items())])}
+
+    def _dequantised(self) -> float:
+        """A 4-bit layer is expanded for each product."""
+        return self.size * max(self.shape.decoder_linears, default=0) if self.config.model.quantize else 0

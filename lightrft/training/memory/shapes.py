@@ -1,0 +1,135 @@
+"""A model's sizes, read from its config and from a copy on the meta device, which has shapes and no values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from lightrft.config.model import ModelConfig, Part
+from lightrft.models.families.base import Family
+from lightrft.models.trainable import describe_trainable, select_trainable
+
+Training = Literal["full", "lora", "frozen"]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Transformer layers: a decoder or an encoder. Its methods give bytes for one position, `size` for each value."""
+
+    layers: int
+    width: int
+    query_width: int
+    kv_width: int
+    heads: int
+    mlp_width: int
+    is_gated: bool  # Llama's kind, with a gated MLP and RMS norms in float32. Otherwise Whisper's and ViT's
+    norms_heads: bool  # as Qwen3 does with queries and keys
+    training: Training
+
+    def saved(self, size: int) -> int:
+        """What one layer keeps for the backward pass."""
+        norm = 4 + size * (self.training == "full") if self.is_gated else size
+        normed = 2 * self.width + self.norms_heads * (self.query_width + self.kv_width)
+        attention = 4 * self.query_width  # queries, output, and keys and values repeated for each head
+        mlp = (3 if self.is_gated else 1) * self.mlp_width
+        linear_inputs = 0 if self.training == "frozen" else 2 * self.width + self.query_width + self.mlp_width
+        return norm * normed + size * (attention + mlp + linear_inputs)
+
+    def forward(self, size: int) -> int:
+        """The most that a pass without gradients holds, which is inside the MLP. An adapter's output is one more."""
+        return size * ((2 + self.is_gated + (self.training == "lora")) * self.mlp_width + 4 * self.width)
+
+    def backward(self, size: int) -> int:
+        """The gradients that are alive inside one layer."""
+        return size * 2 * (self.mlp_width + self.width)
+
+    def keys_and_values(self, size: int) -> int:
+        """Of all layers."""
+        return size * 2 * self.layers * self.kv_width
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """An audio or a vision encoder. Each count is for one placeholder token of the prompt."""
+
+    stack: Stack
+    positions: int
+    features: int  # values that it gives the projector
+    pixels: int  # values that it takes
+
+
+class ModelShape:
+    """Counts of weights, and the stacks that they form."""
+
+    def __init__(self, family: Family, settings: ModelConfig) -> None:
+        model_class = getattr(transformers, family.model_class)
+        with torch.device("meta"):
+            model = getattr(model_class, "from_config", model_class)(family.config)
+            select_trainable(family, model, settings.model_copy(update={"quantize": None}), seed=0)
+        self.description = describe_trainable(family, model)
+        self.can_checkpoint: bool = model.supports_gradient_checkpointing
+        decoder, head = family.decoder(model), model.get_output_embeddings().weight
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        self.total, self.trained = _count(model.parameters()), _count(trained)
+        self.adapters = _count(weight for name, weight in model.named_parameters() if ".lora_" in name)
+        self.largest_trained = max((weight.numel() for weight in trained), default=0)
+        self.vocabulary, self.head, self.trains_head = len(head), head.numel(), head.requires_grad
+        self.is_tied = head is model.get_input_embeddings().weight
+        linears = [layer.weight for layer in decoder.modules() if isinstance(layer, nn.Linear)]
+        self.decoder_linears = [weight.numel() for weight in linears if not weight.requires_grad and weight is not head]
+        self.in_layers = _count(decoder.parameters()) - model.get_input_embeddings().weight.numel()
+        parts = family.media_parts(model)
+        self.encoder_weights = _count(weight for module in parts.get("encoder", []) for weight in module.parameters())
+
+        def training(part: Part) -> Training:
+            return "frozen" if part not in settings.train else "lora" if settings.has_adapters else "full"
+
+        norms_heads = any(name.endswith("q_norm") for name, _ in decoder.named_modules())
+        self.decoder = _stack(family.text_config, training("language"), norms_heads)
+        self.encoders = _encoders(family.config, training("encoder"))
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def _first(config: Any, *names: str) -> int:
+    """The value of the first of these names that the config has, or 0. A list holds a value for each layer."""
+    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    return int(max(value) if isinstance(value, list | tuple) else value)
+
+
+def _stack(config: Any, training: Training, norms_heads: bool = False) -> Stack:
+    width = _first(config, "d_model", "embed_dim", "hidden_size")
+    heads = _first(config, "encoder_attention_heads", "num_attention_heads", "num_heads") or 1
+    head_width = _first(config, "head_dim") or width // heads
+    experts = _first(config, "num_experts_per_tok")
+    mlp_width = _first(config, "encoder_ffn_dim", "moe_intermediate_size", "intermediate_size") * (experts or 1)
+    return Stack(
+        layers=_first(config, "encoder_layers", "depth", "num_hidden_layers"),
+        width=width,
+        query_width=heads * head_width,
+        kv_width=(_first(config, "num_key_value_heads") or heads) * head_width,
+        heads=heads,
+        mlp_width=mlp_width or 4 * width,
+        is_gated=hasattr(config, "rms_norm_eps") or getattr(config, "hidden_act", None) == "silu",
+        norms_heads=norms_heads,
+        training=training,
+    )
+
+
+def _encoders(config: Any, training: Training) -> dict[str, Encoder]:
+    encoders = {}
+    if audio := getattr(config, "audio_config", None):
+        stack = _stack(audio, training)
+        encoders["audio"] = Encoder(stack, positions=2, features=stack.width, pixels=0)  # pooled in pairs
+    if vision := getattr(config, "vision_config", None):
+        stack = _stack(vision, training)
+        patches = (_first(vision, "spatial_merge_size") or _first(config, "scale_factor") or 1) ** 2
+        mergers = 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
+        patch = 3 * _first(vision, "patch_size") ** 2 * (_first(vision, "temporal_patch_size") or 1)
+        encoders["vision"] = Encoder(stack, patches, mergers * patches * stack.width, patches * patch)
+    return encoders

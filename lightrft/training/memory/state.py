@@ -1,0 +1,88 @@
+"""The bytes that follow from the weights alone: the networks, their gradients and the optimiser, sharded or not."""
+
+from collections import Counter
+
+from lightrft.config import Config
+from lightrft.config.model import ModelConfig
+from lightrft.training.memory.device import Device
+from lightrft.training.memory.workload import Workload
+
+Parts = dict[str, float]  # bytes, by the name that the plan prints
+
+_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)  # 4 bits, a byte for each block of 64, and a float for 256 of those
+_MOMENT_BYTES = {"adamw": 8, "adamw_8bit": 2 + 8 / 256}
+
+
+class State:
+    """What one rank holds. `resident` is on its device all the time, and `host` is offloaded."""
+
+    def __init__(self, config: Config, workload: Workload, device: Device) -> None:
+        self.settings, self.size, self.ranks = config.train, device.dtype.itemsize, device.count
+        self.shape = shape = workload.shape(config.model)
+        self.trains = workload.command != "eval"
+        self.offloads = self.trains and config.train.offload and device.is_gpu
+        self.shards_weights = self.trains and config.train.shards_weights
+        # ZeRO's stages: 1 shards the optimiser, 2 the gradients too, and 3, like FSDP2, the weights too.
+        self.stage = {"fsdp": 3, "deepspeed": config.train.zero_stage}.get(config.train.parallel, 0)
+        self.resident: Parts = Counter()
+        self.host: Parts = Counter()
+        self.gradients = 0.0  # on the device, from an update's first backward pass to its optimiser step
+
+        no_head = 0 if shape.is_tied else shape.head  # a reward model and a critic drop it
+        dropped = no_head if workload.command == "reward-model" else 0
+        self.unsharded = shape.encoder_weights if "encoder" not in config.model.train else 0
+        self.weight_bytes: float = self.size * (shape.total - dropped)
+        if config.model.quantize:
+            self.weight_bytes -= (self.size - _NF4_BYTES) * sum(shape.decoder_linears)
+        self.resident["weights"] = self.size * self.unsharded
+        self._place("weights", self.weight_bytes - self.size * self.unsharded, self.shards_weights)
+        if self.trains:
+            self._add_trained("optimiser", shape.trained - dropped * shape.trains_head)
+        if workload.has_reference:
+            # New adapters begin at zero, so a reference that never moves only switches them off.
+            copies_adapters = config.algorithm.kl.refresh_every or config.model.adapter
+            copied = shape.trained - (0 if copies_adapters else shape.adapters)
+            self._place("reference", self.size * copied, self.shards_weights)
+        if workload.has_critic:
+            copied = shape.trained - no_head * shape.trains_head
+            self._place("critic", self.size * copied, self.shards_weights)
+            self._add_trained("critic", copied)
+        self.reward_model = None
+        if judge := config.reward_settings.model:
+            self.reward_model = scorer = workload.shape(ModelConfig(path=judge.path))
+            self.resident["reward model"] = self.size * (scorer.total - (0 if scorer.is_tied else scorer.head))
+
+    def _place(self, part: str, count: float, is_sharded: bool) -> None:
+        """Of weights, only shards are offloaded."""
+        where = self.host if is_sharded and self.offloads else self.resident
+        where[part] += count / self.ranks if is_sharded else count
+
+    def _add_trained(self, part: str, count: int) -> None:
+        """Float32 master weights, Adam's moments, which appear at the first update, and float32 gradients."""
+        settings = self.settings
+        has_masters = self.size < 4 or settings.parallel == "deepspeed" or (settings.offload and not self.stage)
+        share = count / self.ranks if self.stage else count
+        optimiser = share * (4 * has_masters + _MOMENT_BYTES[settings.optimizer])
+        (self.host if self.offloads else self.resident)[part] += optimiser
+        if self.offloads:
+            self.host["gradients"] += 4 * share
+        elif settings.offload or settings.parallel == "deepspeed":  # their buffers are kept between updates
+            self.resident["gradients"] += 4 * share
+        else:
+            self.gradients += 4 * share
+        if self.stage == 1:
+            self.gradients += self.size * count
+
+    def gathered_for_a_pass(self) -> Parts:
+        """Sharded weights that a pass holds in full: those outside the decoder's layers, and two layers at a time."""
+        if not self.shards_weights:
+            return {}
+        shape = self.shape
+        outer = shape.total - shape.in_layers - self.unsharded
+        count = outer + 2 * shape.in_layers / shape.decoder.layers
+        # Their gradients are full too until they are reduced, which takes a float32 copy.
+        return {"weights": self.size * count, "gradients": (self.size + 4) * count * shape.trained / shape.total}
+
+    def gathered_for_sampling(self) -> Parts:
+        """The built-in engine needs the full policy on every rank, beside the shards."""
+        return {"weights": self.weight_bytes - self.size * self.unsharded} if self.shards_weights else {}

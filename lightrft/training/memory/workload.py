@@ -1,0 +1,72 @@
+"""What a run will compute, as far as memory goes: its networks, and its longest rows."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from lightrft.config import Config
+from lightrft.config.model import ModelConfig
+from lightrft.data.findings import Findings
+from lightrft.models.families import load_family
+from lightrft.models.families.base import Family
+from lightrft.training.memory.shapes import ModelShape
+
+_AUDIO_TOKENS_PER_SECOND = 25  # Whisper's 50 positions, pooled in pairs
+_AGENT_PROMPT_TOKENS = 512  # a guess for want of data.max_prompt_tokens: the environment has not written them yet
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """The extremes of a data set, in tokens. A sampled completion counts as if it ran to `max_new_tokens`."""
+
+    rows: int
+    shortest_prompt: int
+    prompt: int
+    completion: int
+    shortest_sample: int  # a prompt with one completion
+    sample: int
+    media: dict[str, int]  # the most placeholders in a prompt, for "audio" and "vision"
+
+    @classmethod
+    def of(cls, found: Findings, config: Config, is_sampled: bool) -> Self:
+        """Read them from the check of the rows, so that no media is decoded again."""
+        records = found.records
+        prompts, completions = records["tokens"].astype(int), records["reply_tokens"].astype(int)
+        audio = np.minimum(prompts, np.ceil(_AUDIO_TOKENS_PER_SECOND * records["seconds"]))
+        vision = (prompts - audio) * (records["image"] + records["video"] > 0)
+        if found.dataset.holds_tasks:
+            prompts = audio = vision = np.full(len(records), config.data.max_prompt_tokens or _AGENT_PROMPT_TOKENS)
+        samples = prompts + completions
+        shortest = 1 if found.dataset.holds_tasks else int(prompts.min())
+        return cls(
+            rows=len(records),
+            shortest_prompt=shortest,
+            prompt=int(prompts.max()),
+            completion=int(completions.max()),
+            shortest_sample=shortest if is_sampled else int(samples.min()),
+            sample=int(samples.max()),
+            media={"audio": int(audio.max()), "vision": int(vision.max())},
+        )
+
+
+@dataclass
+class Workload:
+    """`command` is train, sft, reward-model or eval."""
+
+    command: str
+    family: Family
+    train: Lengths | None
+    eval: Lengths | None
+    has_reference: bool = False
+    has_critic: bool = False
+    minibatches: int = 1
+    _shapes: dict[str, ModelShape] = field(default_factory=dict)
+
+    def shape(self, settings: ModelConfig) -> ModelShape:
+        """The policy's, or that of a reward model at another path. Each is built once: a 7B model's takes a second."""
+        key = settings.model_dump_json(include={"path", "lora", "adapter", "train"})
+        if key not in self._shapes:
+            family = self.family if settings.path == self.family.settings.path else load_family(settings)
+            self._shapes[key] = ModelShape(family, settings)
+        return self._shapes[key]
