@@ -26,6 +26,7 @@ from lightrft.evaluation.folder import EvalFolder
 from lightrft.evaluation.results import record_of, results_of, show_results
 from lightrft.evaluation.sampling import answer, batches_of
 from lightrft.folders import is_locked
+from lightrft.models.adapter import adapter_folder
 from lightrft.models.families.base import Family
 from lightrft.models.hardware import choose_hardware
 from lightrft.models.policy import Policy
@@ -36,7 +37,7 @@ from lightrft.rollout import Engine, make_engine, open_player
 from lightrft.rollout.support import check_engine
 from lightrft.training.guards import GAP_BOUNDS
 from lightrft.training.preflight import open_family, open_held_out, survey_for_rewards
-from lightrft.training.stored_weights import Weights, find_weights
+from lightrft.training.stored_weights import Weights, find_weights, load_checkpoint
 from lightrft.types import Prompt, completions_of
 from lightrft.userfile import names_a_file
 
@@ -48,7 +49,7 @@ def run_eval(config: Config, blind: bool, by: list[str]) -> None:
     rewards = Rewards(config.rewards, config)
     graded = next((reward for reward in rewards.weights if reward.parse), None)
     weights = find_weights(config)
-    config = config.model_copy(update={"model": weights.base})
+    config = config.model_copy(update={"model": weights.settings})
     family = open_family(config)
     is_live = ranks.first_does(lambda: bool(config.rollout.url) and is_locked(Path(config.output).expanduser()))
     if is_live:
@@ -131,7 +132,9 @@ def _place(config: Config, weights: Weights) -> Path:
 def _identity(config: Config, weights: Weights, found: Findings) -> dict[str, Any]:
     base = model_folder(config.model.path, weights=True)
     # A checkpoint's state.json has its tensors' checksums.
-    tuning = [file for own in ("state.json", "adapter_*") for file in weights.path.glob(own)] if weights.tune else []
+    tuning = [weights.checkpoint / "state.json"] if weights.checkpoint else []
+    if config.model.adapter:
+        tuning += adapter_folder(config.model.adapter).glob("adapter_*.*")
     files = sorted([*base.glob("*.json"), *base.glob("*.jinja"), *tuning])
     specs = [*config.rewards, *([config.agent.environment] if config.agent else [])]
     sources = [Path(spec.rpartition(":")[0]).expanduser() for spec in specs if names_a_file(spec)]
@@ -140,6 +143,7 @@ def _identity(config: Config, weights: Weights, found: Findings) -> dict[str, An
     return {
         "model": _digest([weights_fingerprint(base).encode(), *map(Path.read_bytes, files)]),
         "model.dtype": str(choose_hardware(config.model)[1]),
+        "model.quantize": config.model.quantize,
         "model.processor": config.model.processor,
         "data": _digest([found.dataset.fingerprint.encode(), found.usable.tobytes(), found.records["media"].tobytes()]),
         "rollout.engine": config.rollout.engine,
@@ -174,10 +178,10 @@ def _started(
         if not (prompt := next((own for own in states if isinstance(own, Prompt)), None)):
             raise UserError(f"No task of {dataset.name} starts. `lightrft check` says why.")
         policy = Policy(family)
-        if weights.tune:
-            weights.tune(policy, weights.path)
+        if weights.checkpoint:
+            load_checkpoint(policy, weights.checkpoint)
         with closing(make_engine(policy, config, longest, folder, player)) as engine:
-            if weights.tune or config.rollout.url:
+            if weights.checkpoint or config.model.adapter or config.rollout.url:
                 engine.sync()
             if engine.has_own_weights:
                 _require_agreement(policy, engine, prompt, config)

@@ -8,23 +8,19 @@ import socket
 from functools import partial
 
 import numpy as np
-import peft
 import pytest
 import soundfile
-import torch
 import torch.distributed as dist
 import transformers
 import yaml
 from filelock import FileLock
-from helpers import ROOT, make_policy, noise, read_log, run_command, small_config
-from safetensors.torch import load_file, save_file
+from helpers import ROOT, noise, read_log, run_command, small_config
+from peft_adapters import rename, write_adapter
 
 import lightrft
 from lightrft import UserError
 from lightrft.data.files import write_rows
 from lightrft.evaluation.blind import choose_donors
-from lightrft.models.adapter import merge_adapter
-from lightrft.models.export import changed_weights
 from lightrft.rollout.builtin import BuiltinEngine
 from lightrft.types import Completion, Group
 
@@ -214,40 +210,8 @@ def test_an_engine_with_other_weights_is_refused(command, monkeypatch, capsys):
     assert "samples another model" in capsys.readouterr().err
 
 
-def write_adapter(model, folder, **options):
-    """With PEFT alone. Returns the model that PEFT merges from it."""
-    settings = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False, **options)
-    wrapped = peft.get_peft_model(transformers.Qwen2AudioForConditionalGeneration.from_pretrained(model), settings)
-    for weight in (own for own in wrapped.parameters() if own.requires_grad):
-        weight.data += 0.05
-    wrapped.save_pretrained(folder)
-    return wrapped.merge_and_unload()
-
-
-def rename(folder, change):
-    file = folder / "adapter_model.safetensors"
-    save_file({change(name): own for name, own in load_file(file).items() if change(name)}, file)
-
-
-def as_in_transformers_4(name):
-    name = name.removeprefix("base_model.model.model.")
-    return "base_model.model." + name.replace("language_model.", "language_model.model.")
-
-
-@pytest.mark.parametrize("spelling", [str, as_in_transformers_4])
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["multi_modal_projector"]}])
-def test_an_adapter_gives_the_weights_that_peft_merges(spelling, options, audio_model, tmp_path):
-    wanted = write_adapter(audio_model, tmp_path, alpha_pattern={"q_proj": 3}, **options).state_dict()
-    rename(tmp_path, spelling)
-    policy = make_policy(audio_model)
-    before = {name: own.clone() for name, own in policy.model.state_dict().items()}
-    merge_adapter(policy, tmp_path)
-    torch.testing.assert_close(policy.model.state_dict(), wanted)
-    assert set(dict(changed_weights(policy))) >= {name for name in wanted if not wanted[name].equal(before[name])}
-
-
 def test_an_adapter_folder_is_evaluated_whole_or_refused(command, audio_model, tmp_path, capsys):
-    merged = write_adapter(audio_model, adapter := tmp_path / "adapter")
+    merged = write_adapter(audio_model, adapter := tmp_path / "adapter").merge_and_unload()
     merged.save_pretrained(tmp_path / "merged")
     transformers.AutoProcessor.from_pretrained(audio_model).save_pretrained(tmp_path / "merged")
     assert command(f"model.path={adapter}") == command(f"model.path={tmp_path / 'merged'}") == 0

@@ -1,84 +1,158 @@
-"""A LoRA adapter as PEFT saves it. PEFT itself passes over tensors whose names it does not find."""
+"""Load a PEFT LoRA adapter into a model, unmerged. PEFT's own loader skips tensors whose names it does not find."""
 
+import hashlib
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
+from lightrft.config.model import ModelConfig
+from lightrft.console import warn
 from lightrft.errors import UserError
-from lightrft.models.names import DiskNames
-from lightrft.models.network import Network
-from lightrft.models.shards import shape_only
-from lightrft.models.source import model_folder
+from lightrft.models.families.base import Family, Model
+from lightrft.models.names import layers_by_spelling
+from lightrft.models.rounding import round_unbiased
+from lightrft.models.source import download, model_folder, source_name, weights_fingerprint
 
-_PREFIX = "base_model.model."
-_REMEDY = "Merge it into its model with PEFT, and name that folder instead."
+PEFT_PREFIX = "base_model.model."
+_REMEDY = "Merge it into its model with PEFT, and name that folder in model.path."
+# These change more of the model than the layers that they adapt, or adapt only some tokens.
+_UNSUPPORTED = ("layer_replication", "trainable_token_indices", "target_parameters", "alora_invocation_tokens")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # PiSSA and OLoRA subtract from it
+
+
+def adapter_folder(name: str) -> Path:
+    """The local folder of an adapter, from a path or a hub name."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = download(name, ["adapter_*"], "model")
+    if not (folder / "adapter_config.json").is_file():
+        hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
+        raise UserError(f"{name} has no adapter_config.json, so it is not a PEFT adapter.{hint}")
+    if not any((folder / f"adapter_model.{suffix}").is_file() for suffix in ("safetensors", "bin")):
+        raise UserError(f"{name} has no adapter_model.safetensors.")
+    return folder
 
 
 def read_adapter(folder: Path) -> Any:
-    """Its config, whose `base_model_name_or_path` can be loaded."""
+    """The adapter's `peft.LoraConfig`, unless it is of a kind that cannot be loaded."""
     import peft
 
     try:
-        settings = peft.PeftConfig.from_pretrained(str(folder))
+        lora = peft.PeftConfig.from_pretrained(str(folder))
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"PEFT cannot read {folder / 'adapter_config.json'}: {error}") from None
-    if settings.peft_type != "LORA" or settings.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
+    if lora.peft_type != "LORA" or lora.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise UserError(f"{folder} is not a LoRA adapter for generating text. {_REMEDY}")
-    if not any((folder / f"adapter_model.{suffix}").is_file() for suffix in ("safetensors", "bin")):
-        raise UserError(f"{folder} has no adapter_model.safetensors.")
-    try:
-        model_folder(settings.base_model_name_or_path or "./(none)")
-    except UserError as error:
-        raise UserError(f"{error} Mend base_model_name_or_path in {folder / 'adapter_config.json'}.") from None
-    return settings
+    for key in _UNSUPPORTED:
+        if getattr(lora, key, None):
+            raise UserError(f"{folder} uses PEFT's {key}, which is not supported. {_REMEDY}")
+    return lora
 
 
-def merge_adapter(network: Network, folder: Path) -> None:
-    """Add it to the weights, and mark those that change as trained, so that an engine is sent them."""
+def check_adapter(settings: ModelConfig) -> None:
+    """Refuse a `model.lora` that contradicts `model.adapter`, and warn if the adapter names another base model."""
+    if not settings.adapter:
+        return
+    lora = read_adapter(adapter_folder(settings.adapter))
+    if wanted := settings.lora:
+        same_rank = wanted.rank == lora.r or "rank" not in wanted.model_fields_set
+        if not same_rank or wanted.alpha not in (None, lora.lora_alpha) or wanted.target_modules:
+            raise UserError(
+                f"model.adapter goes on with its own rank ({lora.r}), alpha ({lora.lora_alpha:g}) and layers, so "
+                "model.lora would have no effect. Set model.lora=null."
+            )
+    base = lora.base_model_name_or_path
+    if base and Path(base).name != Path(source_name(model_folder(settings.path))).name:
+        warn(f"{settings.adapter} was trained on {base}, but model.path is {settings.path}.")
+
+
+def start_fingerprint(settings: ModelConfig) -> str:
+    """Identify the weights that a run starts from: the model's, and those of `model.adapter`."""
+    fingerprint = weights_fingerprint(model_folder(settings.path, weights=True))
+    if not settings.adapter:
+        return fingerprint
+    digest = hashlib.sha256(fingerprint.encode())
+    for file in sorted(adapter_folder(settings.adapter).glob("adapter_*.*")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+@torch.no_grad()
+def load_adapter(family: Family, model: Model, folder: Path, dtype: torch.dtype) -> None:
+    """Add the adapter's LoRA layers to `model`, and load them and its full weights (`modules_to_save`).
+
+    The names of those full weights go into `model.replaced_weights`, because an export must write them even if they
+    are frozen. A model on the meta device gets the layers and no values.
+    """
     import peft
 
-    model, settings, layers = network.model, read_adapter(folder), _layers_by_spelling(network)
-
-    def placed(name: str) -> tuple[str, str]:
-        """The layer that a tensor belongs to, as this release of transformers calls it, and the rest of its name."""
-        parts = name.removeprefix(_PREFIX).split(".")
-        for end in range(len(parts) - 1, 0, -1):
-            if layer := layers.get(".".join(parts[:end])):
-                return layer, ".".join(parts[end:])
-        raise UserError(f"{folder} holds {name}, which has no place in {network.source}. {_REMEDY}")
-
+    lora, layers = read_adapter(folder), layers_by_spelling(family, model)
     try:
-        tensors = {placed(name): own for name, own in peft.load_peft_weights(str(folder), "cpu").items()}
-        changed = {layer for layer, _ in tensors}
-        uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
-        if tied := [layer for layer in changed if uses[model.get_submodule(layer).weight] > 1]:
-            raise UserError(f"{folder} changes {min(tied)}, whose weight another layer shares. {_REMEDY}")
-        settings.target_modules = {layer for layer, rest in tensors if rest.startswith("lora_")}
-        settings.task_type = settings.modules_to_save = settings.layers_to_transform = settings.layers_pattern = None
+        tensors = _placed(peft.load_peft_weights(str(folder), "cpu"), layers, folder)
+        _refuse_tied_layers(model, {layer for layer, _ in tensors}, folder)
+        adapted = {layer for layer, rest in tensors if rest.startswith("lora_")}
+        lora.target_modules = set(adapted)
+        lora.modules_to_save = lora.exclude_modules = lora.layers_to_transform = lora.layers_pattern = None
+        lora.inference_mode = False
         for key in ("rank_pattern", "alpha_pattern"):
-            setattr(settings, key, {layers.get(name, name): own for name, own in getattr(settings, key).items()})
-        wrapped = peft.PeftModel(model, settings)
-        named = {f"{_PREFIX}{layer}.{rest}": own for (layer, rest), own in tensors.items()}
-        report = peft.set_peft_model_state_dict(wrapped, named)
+            setattr(lora, key, {layers.get(name, name): value for name, value in getattr(lora, key).items()})
+        changes_base = lora.init_lora_weights not in _INITS_THAT_KEEP_THE_BASE
+        if model.device.type == "meta":
+            lora.init_lora_weights = True
+        with torch.random.fork_rng(devices=[]):
+            peft.inject_adapter_in_model(lora, model)
     except (OSError, RuntimeError, ValueError, SafetensorError) as error:
-        raise UserError(f"{folder} cannot be loaded into {network.source}: {error!s:.400}") from None
-    if odd := [*report.unexpected_keys, *(name for name in report.missing_keys if ".lora_" in name)]:
+        raise UserError(f"{folder} cannot be loaded into {family.settings.path}: {error!s:.400}") from None
+
+    weights = {peft_name(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
+    values = {f"{layer}.{rest}": value for (layer, rest), value in tensors.items()}
+    missing = [name for name in weights if ".lora_" in name and name not in values]
+    if odd := missing or [name for name in values if name not in weights]:
         raise UserError(f"{folder} does not fit its own config: only one of them has {odd[0]}.")
-    wrapped.merge_and_unload().requires_grad_(False)
-    for layer in changed:
-        model.get_submodule(layer).requires_grad_(True)
+    for name, value in values.items():
+        if value.shape != weights[name].shape:
+            shapes = f"{list(value.shape)}, and the model needs {list(weights[name].shape)}"
+            raise UserError(f"{folder} does not fit {family.settings.path}: its {name} is {shapes}.")
+        if not weights[name].is_meta:
+            set_weight(weights[name], value, dtype)
+    model.replaced_weights = {name for name in values if ".lora_" not in name}
+    for layer in adapted:
+        model.get_submodule(layer).has_other_base = changes_base or f"{layer}.base_layer.weight" in values
 
 
-def _layers_by_spelling(network: Network) -> dict[str, str]:
-    """An adapter has the names in memory of the release that trained it. Older ones' are those on disk."""
-    names, family, layers = DiskNames(network), network.family, {}
-    for name, weight in network.model.named_parameters(remove_duplicate=False):
-        if name.endswith(".weight"):
-            known = [*names.as_stored(name, shape_only(weight)), name]
-            # The engines keep the published names, which some releases do not write back.
-            others = [other for own in known for other in (family.engine_name(own), *family.other_spellings(own))]
-            for spelling in (*others, *known):
-                layers[spelling.removesuffix(".weight")] = name.removesuffix(".weight")
-    return layers
+def peft_name(name: str) -> str:
+    """What PEFT calls a parameter in its files, which leave out the adapter's name."""
+    if ".lora_" not in name:
+        return name
+    return name.replace(".lora_magnitude_vector.default.weight", ".lora_magnitude_vector").replace(".default", "")
+
+
+def set_weight(weight: Any, value: Tensor, dtype: torch.dtype) -> None:
+    """Replace a weight's data. If `dtype` rounds `value`, the optimiser and the export find it in `weight.master`."""
+    weight.data = round_unbiased(value, dtype).to(weight.device, copy=True)
+    if value.dtype == torch.float32 != dtype:
+        weight.master = value
+
+
+def _placed(tensors: dict[str, Tensor], layers: dict[str, str], folder: Path) -> dict[tuple[str, str], Tensor]:
+    """Key each tensor by its layer, as this release of transformers calls it, and by the rest of its name."""
+    placed = {}
+    for name, tensor in tensors.items():
+        parts = name.removeprefix(PEFT_PREFIX).split(".")
+        ends = [end for end in range(1, len(parts)) if ".".join(parts[:end]) in layers]
+        if not ends:
+            raise UserError(f"{folder} holds {name}, which has no place in the model. {_REMEDY}")
+        placed[layers[".".join(parts[: ends[-1]])], ".".join(parts[ends[-1] :])] = tensor
+    return placed
+
+
+def _refuse_tied_layers(model: Model, changed: set[str], folder: Path) -> None:
+    """The source's files hold one tensor for both layers, so neither an export nor an engine could take the change."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    for layer in sorted(changed):
+        if any(uses[weight] > 1 for weight in model.get_submodule(layer).parameters(recurse=False)):
+            raise UserError(f"{folder} changes {layer}, whose weight another layer shares. {_REMEDY}")

@@ -14,7 +14,10 @@ from lightrft.models.attention import IMPLEMENTATION, Layout, PackLayout
 from lightrft.models.encoder_cache import EncoderCache
 from lightrft.models.families.base import Family, Item, Model
 from lightrft.models.hardware import choose_hardware
+from lightrft.models.linear import lacks_bfloat16_products, upcast_linear_layers
+from lightrft.models.mask_check import check_attention_mask
 from lightrft.models.packing import Pack, fed_tokens, lay_out
+from lightrft.models.quantize import quantize_decoder
 from lightrft.models.source import model_folder, stored_dtype
 from lightrft.models.trainable import disable_dropout, select_trainable
 from lightrft.types import Completion, Prompt
@@ -30,6 +33,14 @@ class Network(nn.Module):
         self.shares = settings.share_prompts and not family.why_not_shared()
         self.train(model.training)
         self._always_used: list[nn.Module] | None = None
+
+    def enable_checkpointing(self) -> bool:
+        """Turn on gradient checkpointing in a loaded network. False if it is on already, or not supported."""
+        if self.training or not self.model.supports_gradient_checkpointing:  # only checkpointing needs train()
+            return False
+        _enable_checkpointing(self.model)
+        self.train()
+        return True
 
     def use_all_weights(self) -> None:
         """From now on every pass gives the encoder and the projector a gradient, if only of 0, and always last.
@@ -137,14 +148,17 @@ def load_model(family: Family, seed: int, checkpointing: bool, mapped: bool) -> 
     settings = family.settings
     device, dtype = choose_hardware(settings)
     folder = model_folder(settings.path, weights=True)
-    model = family.load(folder, dtype=stored_dtype(folder) if mapped else dtype, device_map="cpu" if mapped else device)
+    if mapped or settings.quantize:
+        model = family.load(folder, dtype=stored_dtype(folder), device_map="cpu")
+        select_trainable(family, model, settings, seed, dtype)
+    else:
+        model = family.load(folder, dtype=dtype, device_map=device)
+        select_trainable(family, model, settings, seed)
     model.generation_config = GenerationConfig()  # the checkpoint's top_k and the like must not leak in
-    as_stored = {weight: weight.data for weight in model.parameters() if mapped and weight.dtype != dtype}
-    for weight in as_stored:  # an adapter takes its layer's dtype, and would begin rounded
-        weight.data = torch.empty((), dtype=dtype).expand(weight.shape)
-    select_trainable(family, model, settings, seed)
-    for weight, data in as_stored.items():
-        weight.data = data
+    if settings.quantize:
+        quantize_decoder(family, model, device, dtype)
+    if dtype == torch.bfloat16 and lacks_bfloat16_products(device):
+        upcast_linear_layers(model)
     disable_dropout(model)
     if checkpointing:
         _enable_checkpointing(model)
@@ -152,6 +166,7 @@ def load_model(family: Family, seed: int, checkpointing: bool, mapped: bool) -> 
     if settings.share_prompts and (obstacle := family.why_not_shared()):
         say(f"{settings.path} takes the plain path, one stock forward per sample: {obstacle}.")
     elif settings.share_prompts:
+        check_attention_mask(family.text_config, device, dtype)
         family.decoder(model).set_attn_implementation(IMPLEMENTATION)
     return model, None if "encoder" in settings.train else EncoderCache(settings.encoder_cache_gb * 2**30)
 

@@ -14,12 +14,13 @@ class Reference:
     """Take it before any update or resume. Under sharding each rank holds its own part."""
 
     def __init__(self, policy: Policy, refreshes: bool = False) -> None:
-        # Adapters begin at zero, so a reference that never moves switches them off instead of copying them.
-        self.adapters = [] if refreshes else list(adapter_layers(policy.model).values())
+        # New adapters begin at zero, so a reference that never moves switches them off instead of copying them.
+        copies_adapters = refreshes or bool(policy.family.settings.adapter)
+        self.adapters = [] if copies_adapters else list(adapter_layers(policy.model).values())
         self.snapshot = {
             weight: local(weight).clone()
             for name, weight in policy.named_parameters()
-            if weight.requires_grad and (refreshes or ".lora_" not in name)
+            if weight.requires_grad and (copies_adapters or ".lora_" not in name)
         }
 
     def refresh(self) -> None:

@@ -24,14 +24,17 @@ def _thresholds(device: torch.device) -> Tensor:
 
 
 @torch.no_grad()
-def round_unbiased(value: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast `value` to `dtype` on its own device. From float32 to bfloat16, the expected result is `value` itself."""
+def round_unbiased(value: Tensor, dtype: torch.dtype, start: int = 0) -> Tensor:
+    """Cast `value` to `dtype` on its own device. From float32 to bfloat16, the expected result is `value` itself.
+
+    For a shard, `start` is the position of its first element in the flattened full weight.
+    """
     if (value.dtype, dtype) != (torch.float32, torch.bfloat16):
         return value.to(dtype)
     # bfloat16 is the upper half of a float32, so adding to the lower half carries with the right probability.
     bits = value.contiguous().view(torch.int32).flatten()
     rounded = torch.empty(len(bits), dtype=torch.int16, device=value.device)
-    thresholds = _thresholds(value.device)
+    thresholds = _thresholds(value.device).roll(-start) if start else _thresholds(value.device)
     size = _PERIOD * _PERIODS_AT_ONCE
     for source, target in zip(bits.split(size), rounded.split(size), strict=True):
         shifted = source.clamp(max=0x7FC00000)  # or the carry would turn a GPU's NaN, 0x7FFFFFFF, into zero

@@ -4,12 +4,15 @@ from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from lightrft.models.adapter import adapter_folder
 from lightrft.models.encoder_cache import EncoderCache
 from lightrft.models.families.base import Family, Model
 from lightrft.models.network import Network, load_model
 from lightrft.models.packing import Pack
+from lightrft.models.shards import whole
 from lightrft.types import Completion, Prompt
 
 HEAD_FILE = "reward_head.safetensors"
@@ -29,7 +32,12 @@ class Scorer(Network):
         model, cache = load_model(family, seed, checkpointing, mapped)
         head = model.get_output_embeddings()
         model.set_submodule(next(name for name, own in model.named_modules() if own is head), nn.Identity())
-        return cls(family, model, cache)
+        scorer = cls(family, model, cache)
+        adapter = family.settings.adapter
+        for folder in (scorer.source, *([adapter_folder(adapter)] if adapter else [])):
+            if (folder / HEAD_FILE).is_file():  # a trained reward model goes on with its head
+                scorer.scalar.load_state_dict(load_file(folder / HEAD_FILE))
+        return scorer
 
     @classmethod
     def beside(cls, policy: Network, mapped: bool = False) -> "Scorer":
@@ -43,6 +51,10 @@ class Scorer(Network):
             kept |= {id(weight): nn.Parameter(weight.data) for weight in model.parameters() if weight.requires_grad}
         kept[id(model.get_output_embeddings())] = nn.Identity()
         return cls(policy.family, deepcopy(model, kept), policy.cache)
+
+    def head_tensors(self) -> dict[str, Tensor]:
+        """The content of `HEAD_FILE`. Every rank must ask together."""
+        return {name: whole(weight).to("cpu", copy=True) for name, weight in self.scalar.named_parameters()}
 
     def forward(self, pack: Pack) -> Tensor:
         """The value [tokens] of the state before each of the pack's completion tokens, in float32."""

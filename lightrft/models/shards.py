@@ -1,4 +1,4 @@
-"""A weight may be whole, or spread over the ranks by FSDP2 (a DTensor) or ZeRO-3. These hide the difference."""
+"""A weight may be plain, packed in 4 bits, or sharded by FSDP2 (a DTensor) or ZeRO-3. These hide the difference."""
 
 from typing import Any
 
@@ -14,11 +14,32 @@ def local(weight: Any) -> Tensor:
 
 
 def shape_only(weight: Any) -> Tensor:
-    return torch.empty(getattr(weight, "ds_shape", weight.shape), device="meta")
+    """A meta tensor of the full weight's shape."""
+    shape = weight.quant_state.shape if is_quantized(weight) else getattr(weight, "ds_shape", weight.shape)
+    return torch.empty(shape, device="meta")
+
+
+def is_quantized(weight: Any) -> bool:
+    """Whether bitsandbytes has packed the weight."""
+    return hasattr(weight, "quant_state")
+
+
+def master_value(weight: Any) -> Tensor:
+    """The full weight, from its float32 master copy if it has one. Every rank must ask together."""
+    if hasattr(weight, "_hp_mapping") or hasattr(weight, "_z3_optimizer"):
+        import deepspeed
+
+        master: Tensor = deepspeed.utils.safe_get_full_fp32_param(weight)
+        return master
+    return whole(getattr(weight, "master", weight))
 
 
 def whole(weight: Any) -> Tensor:
     """Every rank must ask for a spread weight together."""
+    if is_quantized(weight):
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(weight.data, weight.quant_state)
     if hasattr(weight, "ds_tensor"):
         import deepspeed
 

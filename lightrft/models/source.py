@@ -24,6 +24,14 @@ def model_folder(name: str, weights: bool = False) -> Path:
     return folder
 
 
+def source_name(folder: Path) -> str:
+    """The hub name of a model in the hub's cache, and the absolute path of any other."""
+    repository = folder.absolute().parent.parent.name
+    if folder.parent.name == "snapshots" and repository.startswith("models--"):
+        return repository.removeprefix("models--").replace("--", "/")
+    return str(folder.absolute())
+
+
 def download(name: str, patterns: list[str], kind: Literal["model", "dataset"]) -> Path:
     from huggingface_hub import snapshot_download
 
@@ -79,9 +87,16 @@ def read_config(folder: Path) -> Any:
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"transformers cannot read {folder / 'config.json'}: {error}") from None
+    for section in (config, config.get_text_config()):
+        if quantization := getattr(section, "quantization_config", None):
+            raise UserError(
+                f"{source_name(folder)} is already quantised ({quantization.get('quant_method', 'bitsandbytes')}), "
+                "which is not supported. Name the original model, and for 4 bits set model.quantize=nf4."
+            )
+    return config
 
 
 def load_weights(model_class: Any, folder: Path, **options: Any) -> Any:
@@ -89,7 +104,8 @@ def load_weights(model_class: Any, folder: Path, **options: Any) -> Any:
     from safetensors import SafetensorError
 
     try:
-        model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+        # On a GPU, transformers would otherwise download kernels from the hub, chosen for inference.
+        model, report = model_class.from_pretrained(folder, output_loading_info=True, use_kernels=False, **options)
     except (OSError, SafetensorError) as error:
         raise UserError(f"The weights in {folder} cannot be read: {error}") from None
     if missing := sorted(report["missing_keys"]):

@@ -7,7 +7,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from lightrft.config.model import LoraConfig, ModelConfig, Part
-from lightrft.errors import UserError
+from lightrft.errors import UserError, suggestion
+from lightrft.models.adapter import adapter_folder, load_adapter
 from lightrft.models.families.base import Family, Model
 from lightrft.models.shards import shape_only
 
@@ -21,33 +22,62 @@ def part_of_modules(family: Family, model: Model) -> dict[nn.Module, Part]:
     return parts
 
 
-def select_trainable(family: Family, model: Model, settings: ModelConfig, seed: int) -> None:
-    """With LoRA, the chosen encoder and language model get adapters; a chosen projector always trains whole."""
+def select_trainable(
+    family: Family, model: Model, settings: ModelConfig, seed: int, dtype: torch.dtype | None = None
+) -> None:
+    """With LoRA, the chosen encoder and language model train through adapters; a chosen projector trains whole.
+
+    `dtype` is that of the run, if the weights have not been cast to it yet.
+    """
     parts = part_of_modules(family, model)
     if absent := [part for part in settings.train if part not in parts.values()]:
         raise UserError(f"model.train lists {absent[0]}, but {settings.path} has none that can be told apart.")
-    whole = {part for part in settings.train if part == "projector" or not settings.lora}
+    full = {part for part in settings.train if part == "projector" or not settings.has_adapters}
+    adapted = set(settings.train) - full
     chosen = [
         weight
         for name, module in model.named_modules()
-        if parts[module] in whole and not name.endswith(family.fixed_modules)
+        if parts[module] in full and not name.endswith(family.fixed_modules)
         for weight in module.parameters(recurse=False)
     ]
-    model.requires_grad_(False)
-    if settings.lora:
-        targets = [
+    if settings.adapter:
+        load_adapter(family, model, adapter_folder(settings.adapter), dtype or model.dtype)
+    elif settings.lora:
+        linear_layers = [
             name
             for name, module in model.named_modules()
-            if parts[module] in set(settings.train) - whole
+            if parts[module] in adapted
             and isinstance(module, nn.Linear | Conv1D)
             and module is not model.get_output_embeddings()
         ]
-        _add_adapters(model, targets, settings.lora, seed)
+        _add_adapters(model, _targets(linear_layers, settings.lora), settings.lora, seed, dtype)
+
+    layers = adapter_layers(model).values()
+    if bare := sorted(adapted - {parts[layer.base_layer] for layer in layers}):
+        source = "model.adapter" if settings.adapter else "model.lora.target_modules"
+        raise UserError(f"model.train lists {bare[0]}, but {source} has no layer in it, so it would not train.")
+    for layer in layers:
+        if parts[layer.base_layer] in adapted:
+            chosen += [weight for name, weight in layer.named_parameters() if name.startswith("lora_")]
+    model.requires_grad_(False)
     for weight in chosen:
         weight.requires_grad_(True)
 
 
-def _add_adapters(model: Model, targets: list[str], lora: LoraConfig, seed: int) -> None:
+def _targets(layers: list[str], lora: LoraConfig) -> list[str]:
+    """The layers that `target_modules` names. An entry that names none is a mistake."""
+    endings = tuple(f".{ending}" for ending in lora.target_modules)
+    for ending in endings:
+        if not any(f".{name}".endswith(ending) for name in layers):
+            known = {name.rpartition(".")[2] for name in layers}
+            raise UserError(
+                f"model.lora.target_modules lists {ending[1:]}, which ends the name of no linear layer that can get "
+                f"an adapter. {suggestion(ending[1:], known)}"
+            )
+    return [name for name in layers if not endings or f".{name}".endswith(endings)]
+
+
+def _add_adapters(model: Model, targets: list[str], lora: LoraConfig, seed: int, dtype: torch.dtype | None) -> None:
     import peft
 
     config = peft.LoraConfig(
@@ -56,9 +86,14 @@ def _add_adapters(model: Model, targets: list[str], lora: LoraConfig, seed: int)
         target_modules=targets,
         fan_in_fan_out=isinstance(model.get_submodule(targets[0]), Conv1D),
     )
+    as_stored = {weight: weight.data for weight in model.parameters() if dtype and weight.dtype != dtype}
+    for weight in as_stored:  # an adapter takes its layer's dtype, and would begin rounded
+        weight.data = torch.empty((), dtype=dtype).expand(weight.shape)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         peft.inject_adapter_in_model(config, model)
+    for weight, data in as_stored.items():
+        weight.data = data
 
 
 def adapter_layers(model: Model) -> dict[str, Model]:
@@ -91,7 +126,8 @@ def disable_dropout(model: Model) -> None:
 
 
 def is_plain_lora(layer: Model) -> bool:
-    """Whether the layer computes `base(x) + scaling * B(A(x))` and no more, unlike DoRA or an adapted embedding."""
+    """Whether the layer computes `W x + scaling * B A x` with the source's own `W`, unlike DoRA or PiSSA."""
     if "default" not in layer.lora_A or layer.lora_variant or layer.lora_B["default"].bias is not None:
         return False
-    return isinstance(layer.lora_A["default"], nn.Linear)
+    has_other_base = getattr(layer, "has_other_base", False) or layer.weight.requires_grad
+    return isinstance(layer.lora_A["default"], nn.Linear) and not has_other_base

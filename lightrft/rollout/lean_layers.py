@@ -7,9 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightrft.models.linear import UpcastLinear
 from lightrft.models.policy import Policy
+from lightrft.models.trainable import is_plain_lora
 
-_FEW_ROWS = 64
+# Up to this many rows, a CPU multiplies faster with the weight on the left, and in its own dtype.
+_FEW_ROWS = {nn.Linear: 64, UpcastLinear: 4}
 
 
 @contextmanager
@@ -28,21 +31,25 @@ def lean_layers(policy: Policy) -> Iterator[None]:
 
 def _lean(layer: Any) -> partial[Tensor] | None:
     base, adapter = getattr(layer, "base_layer", layer), None
-    if type(base) is not nn.Linear:
+    if type(base) not in _FEW_ROWS:
         return None
     if base is not layer:
+        if not is_plain_lora(layer):
+            return None
         # Merging it would need a second copy of the weights, and in bfloat16 would round a small update away.
         adapter = layer.lora_A["default"].weight.T, layer.lora_B["default"].weight.T, layer.scaling["default"]
-    return partial(_linear, base.weight, base.bias, adapter)
+    return partial(_linear, base, base.weight, base.bias, adapter)
 
 
-def _linear(weight: Tensor, bias: Tensor | None, adapter: tuple[Tensor, Tensor, float] | None, given: Tensor) -> Tensor:
+def _linear(
+    base: nn.Linear, weight: Tensor, bias: Tensor | None, adapter: tuple[Tensor, Tensor, float] | None, given: Tensor
+) -> Tensor:
     rows = given.reshape(-1, given.shape[-1])
-    if rows.is_cpu and len(rows) <= _FEW_ROWS:  # MKL is up to three times faster with the weight on the left
+    if rows.is_cpu and len(rows) <= _FEW_ROWS[type(base)]:
         output = (weight @ rows.T).T.contiguous()
         output = output if bias is None else output.add_(bias)
     else:
-        output = nn.functional.linear(rows, weight, bias)
+        output = type(base).forward(base, rows)
     if adapter:
         down, up, scale = adapter
         output.addmm_(rows @ down, up, alpha=scale)

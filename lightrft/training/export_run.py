@@ -1,11 +1,13 @@
-"""`lightrft export`: a model from a run's checkpoint, whether or not the run has finished."""
+"""`lightrft export`: a model or an adapter from a run's checkpoint, whether or not the run has finished."""
 
 import shutil
 from pathlib import Path
 
+from lightrft.config import Config
 from lightrft.console import say
-from lightrft.errors import UserError
+from lightrft.errors import UserError, require_extra
 from lightrft.folders import require_unused, written_aside
+from lightrft.models.adapter_export import export_adapter
 from lightrft.models.export import export_model
 from lightrft.models.families import load_family
 from lightrft.models.policy import Policy
@@ -14,20 +16,27 @@ from lightrft.runs import read_environment
 from lightrft.training.stored_weights import checkpoint_of, load_checkpoint, model_of, run_of
 
 
-def export_run(source: Path, out: Path, float32: bool = False) -> None:
+def export_run(source: Path, out: Path, float32: bool = False, adapter: bool = False) -> None:
     """`source` is a run folder, for its newest checkpoint, or one of its checkpoints."""
     require_unused(out)
     if not (run := run_of(source)):
         raise UserError(f"{source} is neither a run folder nor a checkpoint inside one.")
-    if checkpoint := checkpoint_of(source):
+    environment, checkpoint = read_environment(run), checkpoint_of(source)
+    if adapter and not Config.load(environment["config"]).model.has_adapters:
+        raise UserError(f"{run} trained full weights, so it has no adapter. Leave out --adapter.")
+    final = run / ("adapter" if adapter else "model")
+    if checkpoint:
         changes = {"device": "cpu"} | ({"dtype": "float32"} if float32 else {})
-        family = load_family(model_of(checkpoint).model_copy(update=changes))
-        network = (Scorer.load if read_environment(run)["command"] == "reward-model" else Policy)(family)
+        family = load_family(model_of(run, checkpoint).model_copy(update=changes))
+        load = Scorer.load if environment["command"] == "reward-model" else Policy
+        if family.settings.quantize:
+            require_extra("bitsandbytes")
+        network = load(family)
         load_checkpoint(network, checkpoint)
-        export_model(network, out)
-    elif (run / "model").is_dir() and not float32:
+        (export_adapter if adapter else export_model)(network, out)
+    elif final.is_dir() and not float32:
         with written_aside(out) as folder:
-            shutil.copytree(run / "model", folder, dirs_exist_ok=True)
+            shutil.copytree(final, folder, dirs_exist_ok=True)
     else:
         raise UserError(f"{run} has no checkpoint. train.save_every says how often one is written.")
-    say(f"Exported {checkpoint or run / 'model'} to {out}")
+    say(f"Exported {checkpoint or final} to {out}")

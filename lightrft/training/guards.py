@@ -63,9 +63,7 @@ class GapGuard(Guard):
         if all(self.rollouts.probe(prompt, trained) <= self.bound for prompt in novel):
             return "The engine agrees on prompts that it has never seen, so a cache of its outlived the weight sync."
         if self.has_agreed:
-            cause = "The engine agreed at first, and now differs on new prompts too: the weight sync is not reaching it"
-            rounds = self.rollouts.config.model.lora and self.rollouts.policy.dtype == torch.bfloat16
-            return cause + (", or merging the adapters in bfloat16 rounds their update away." if rounds else ".")
+            return "The engine agreed at first, and now differs on new prompts too: the weight sync is not reaching it."
         return (
             "The engine has never agreed. Likely causes: it runs another model or dtype, rollout.engine_args changes "
             "its arithmetic, or it passes over the weights that it is sent."

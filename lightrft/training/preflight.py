@@ -15,7 +15,8 @@ from lightrft.data.check import check_columns, columns_of, survey
 from lightrft.data.dataset import Dataset, Rows, source_names
 from lightrft.data.findings import Findings
 from lightrft.data.tasks import Tasks
-from lightrft.errors import UserError
+from lightrft.errors import UserError, require_extra
+from lightrft.models.adapter import check_adapter
 from lightrft.models.families import load_family
 from lightrft.models.families.base import Family
 from lightrft.models.hardware import choose_hardware
@@ -72,6 +73,9 @@ def open_family(config: Config) -> Family:
     """The model's family, unless the config asks of it what it cannot do."""
     choose_hardware(config.model)
     family = load_family(config.model)
+    check_adapter(config.model)
+    if config.model.quantize:
+        require_extra("bitsandbytes")
     if not family.kinds and (absent := [part for part in config.model.train if part != "language"]):
         raise UserError(f"model.train lists {absent[0]}, but {config.model.path} is a text model. Use [language].")
     if config.data.video != VideoConfig() and "video" not in family.kinds:

@@ -9,7 +9,7 @@ from lightrft.errors import UserError, differences
 from lightrft.runs import LOGS, read_environment
 from lightrft.training.checkpoint import list_checkpoints
 
-_OURS = ("config.yaml", "model", "checkpoints", "replay", "report.html", *LOGS)
+_OURS = ("config.yaml", "model", "adapter", "checkpoints", "replay", "report.html", *LOGS)
 # A resumed run must be the same run. Its length, rates, memory settings and evaluation may change.
 _FIXED_KEYS = (
     "model.path", "model.lora", "model.adapter", "model.quantize",
