@@ -36,6 +36,7 @@ from lightrft.rewards.scoring import Rewards
 from lightrft.rollout import Engine, make_engine, open_player
 from lightrft.rollout.support import check_engine
 from lightrft.training.guards import GAP_BOUNDS
+from lightrft.training.memory import plan_evaluation
 from lightrft.training.preflight import open_family, open_held_out, survey_for_rewards
 from lightrft.training.stored_weights import Weights, find_weights, load_checkpoint
 from lightrft.types import Prompt, completions_of
@@ -69,7 +70,8 @@ def run_eval(config: Config, blind: bool, by: list[str]) -> None:
         kept = len(states) * len(rows) - sum(map(len, left.values()))
         say(f"Evaluating {weights.path}" + (f", with {kept:,} rows' answers from before." if kept else "."))
         if work:
-            started = _started(config, weights, family, dataset, longest, folder.path)
+            planned = plan_evaluation(config, family, found).engine_config
+            started = _started(planned, weights, family, dataset, longest, folder.path)
             with started as (policy, engine, require_agreement), progress(0, len(work)) as show:
                 for step, (state, batch) in enumerate(work, 1):
                     upcoming = [row for _, later in work[step : step + 1] for row in ranks.own(later)]
