@@ -35,7 +35,7 @@ class RolloutConfig(Sampling):
     engine: Literal["builtin", "vllm", "sglang"] = Field("builtin", description="builtin, vllm or sglang.")
     prompts: PositiveInt = Field(16, description="Rows in a step, for sft too.")
     kv_cache_gb: PositiveFloat | None = Field(
-        None, description="GiB for keys and values. The built-in engine's default: half of a free GPU; 4 on a CPU."
+        None, description="GiB for keys and values. Default: from the [memory plan](memory.md)."
     )
     max_logprob_gap: PositiveFloat | None = Field(
         None, description="Three steps in a row above this stop the run. Default: 0.001 in float32, 0.1 in bfloat16."
@@ -46,7 +46,9 @@ class RolloutConfig(Sampling):
     timeout: PositiveFloat = Field(1800.0, description="Seconds for a server to start, and for each request.")
     sync_folder: str | None = Field(None, description="A folder that the servers see too. Default: weights go by HTTP.")
     tensor_parallel: PositiveInt = Field(1, description="GPUs that vLLM or SGLang spreads its model over.")
-    memory_share: Share | None = Field(None, description="Of a GPU, for vLLM or SGLang. Colocated default: 0.4.")
+    memory_share: Share | None = Field(
+        None, description="Of a whole GPU, for vLLM or SGLang. Colocated default: from the [memory plan](memory.md)."
+    )
     engine_args: dict[str, Any] = Field({}, description="More arguments for vLLM or SGLang, by their Python names.")
 
     @property

@@ -45,6 +45,7 @@ def running(
 
 
 def as_flags(arguments: dict[str, Any], engine: str) -> list[str]:
+    """The command line for arguments that have their Python names."""
     flags = []
     for name, value in arguments.items():
         flag = name.replace("_", "-")
@@ -52,9 +53,11 @@ def as_flags(arguments: dict[str, Any], engine: str) -> list[str]:
             flags.append(f"--{flag}")
         elif value is False:
             flags += [f"--no-{flag}"] if engine == "vllm" else []
+        elif name == "device_ids" and isinstance(value, list):  # the one list that vLLM takes with commas
+            flags += [f"--{flag}", ",".join(map(str, value))]
         elif value is not None:
             values = value if isinstance(value, list) else [value]
-            flags += [f"--{flag}", *(json.dumps(own) if isinstance(own, dict) else str(own) for own in values)]
+            flags += [f"--{flag}", *(json.dumps(item) if isinstance(item, dict) else str(item) for item in values)]
     return flags
 
 

@@ -8,7 +8,6 @@ from lightrft.models.families.base import Family
 from lightrft.models.policy import Policy
 from lightrft.types import Completion, Group, Prompt
 
-COLOCATED_SHARE = 0.4  # of a GPU, for an engine beside the trainer
 MEMORY_ADVICE = "The engine and the trainer share the GPU: change rollout.memory_share."
 BAN = -100.0  # the least logit bias that the engines take
 

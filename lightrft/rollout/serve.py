@@ -9,6 +9,7 @@ from pathlib import Path
 from lightrft.config import Config, longest_allowed
 from lightrft.errors import RunError, UserError
 from lightrft.models.families import load_family
+from lightrft.rollout.adapter import configured_rank
 from lightrft.rollout.child import SERVED_NAME, running
 from lightrft.rollout.sglang.setup import sglang_setup
 from lightrft.rollout.support import check_engine
@@ -16,6 +17,7 @@ from lightrft.rollout.vllm.setup import vllm_server_setup
 
 
 def serve(config: Config, host: str, port: int) -> None:
+    """Run the engine's server until it ends or is interrupted."""
     engine = config.rollout.engine
     if engine == "builtin":
         raise UserError("The built-in engine has no server. Set rollout.engine to vllm or sglang.")
@@ -26,7 +28,9 @@ def serve(config: Config, host: str, port: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the scratch folder goes too
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(KeyboardInterrupt):
         setup = sglang_setup if engine == "sglang" else vllm_server_setup
-        arguments, variables = setup(family, config, longest_allowed(config), Path(scratch))
+        arguments, variables = setup(
+            family, config, longest_allowed(config), Path(scratch), configured_rank(config.model)
+        )
         arguments |= {"host": host, "port": port, "served_model_name": SERVED_NAME}
         with running(engine, arguments, variables, log=None) as child:
             raise RunError(f"{engine} ended with code {child.wait()}.")

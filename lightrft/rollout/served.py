@@ -1,4 +1,4 @@
-"""An engine behind HTTP. A subclass says how its server spells a request, a reply and a bucket of weights."""
+"""An engine behind HTTP. A subclass says how its server spells a request, a reply, weights and an adapter."""
 
 import os
 import tempfile
@@ -20,19 +20,26 @@ from lightrft.errors import RunError
 from lightrft.folders import make_folder
 from lightrft.models.names import DiskNames
 from lightrft.models.policy import Policy
+from lightrft.rollout.adapter import EngineAdapter
 from lightrft.rollout.child import SERVED_NAME
 from lightrft.rollout.engine import Engine
 from lightrft.rollout.weights import Bucket, buckets, on_host
 from lightrft.types import Group, Prompt
 
+_LORA_ADVICE = " Start each server from a config with this run's model.lora or model.adapter."
+
 
 class ServedEngine(Engine):
+    """Deals prompts to one or more servers, and keeps all of them in step with the policy."""
+
     has_own_weights = True
     generate_path: str
 
     def __init__(self, policy: Policy, config: Config) -> None:
         rollout = config.rollout
         self.family, self.names = policy.family, DiskNames(policy)
+        self.adapter = EngineAdapter(self.names)
+        self.uses_adapter = False  # until the first sync, one on the server would be another run's
         self.servers = [Client(url, os.environ.get(KEY_VARIABLE), rollout.timeout) for url in rollout.url]
         self.sync_folder = Path(rollout.sync_folder).expanduser().absolute() if rollout.sync_folder else None
         self.send_frozen = bool(rollout.url)  # at first: another run may have left its weights there
@@ -51,6 +58,16 @@ class ServedEngine(Engine):
         """Have every server load these tensors, or this safetensors file."""
         raise NotImplementedError
 
+    def load_adapter(self, tensors: Bucket) -> None:
+        """Have every server replace its adapter with these tensors."""
+        raise NotImplementedError
+
+    def restrict_adapter(self, accepted: list[list[str]]) -> None:
+        """Leave unmerged only the layers that every server takes. `accepted` has a list for each server."""
+        by_server = [set(layers) for layers in accepted]
+        common = [name for name in self.adapter.layers if all(name in layers for layers in by_server)]
+        self.adapter.restrict(common, _LORA_ADVICE if self.is_shared else "")
+
     def clear_caches(self) -> None:
         raise NotImplementedError
 
@@ -61,7 +78,7 @@ class ServedEngine(Engine):
         bodies = [self.request(prompt, seed, sampling) for prompt, seed in zip(prompts, seeds, strict=True)]
         first = ranks.rank() * len(bodies)
         calls = [
-            (self.servers[at % len(self.servers)], self.generate_path, own) for at, own in enumerate(bodies, first)
+            (self.servers[at % len(self.servers)], self.generate_path, body) for at, body in enumerate(bodies, first)
         ]
         replies = [self.threads.apply_async(Client.call, call) for call in calls]
         return lambda: [self.read_reply(p, reply.get(), sampling) for p, reply in zip(prompts, replies, strict=True)]
@@ -69,15 +86,18 @@ class ServedEngine(Engine):
     def sync(self) -> None:
         def send() -> None:
             self.send_weights(weights)
+            if adapter:
+                self.load_adapter(adapter)
             self.clear_caches()
 
-        weights = buckets(self.names, self.send_frozen)
+        adapter = self.adapter.tensors()
+        weights = buckets(self.names, set(self.adapter.layers.values()), self.send_frozen)
         if self.is_shared:
             ranks.gather(None)  # no rank is still sampling
             ranks.first_does(send, together=lambda: deque(weights, 0))
         else:
             send()
-        self.send_frozen = False
+        self.send_frozen, self.uses_adapter = False, bool(adapter)
 
     def send_weights(self, weights: Iterator[Bucket]) -> None:
         for bucket in map(on_host, weights):

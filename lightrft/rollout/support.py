@@ -2,10 +2,13 @@
 
 import os
 
+import torch
+
 from lightrft.client import KEY_VARIABLE, Client
 from lightrft.config import Config
 from lightrft.errors import RunError, UserError, require_extra
 from lightrft.models.families.base import Family
+from lightrft.models.hardware import choose_hardware
 from lightrft.rollout.child import SERVED_NAME
 from lightrft.types import Prompt
 
@@ -13,9 +16,15 @@ _GREETING_SECONDS = 20
 
 
 def check_engine(config: Config, family: Family) -> None:
+    """Refuse an engine that cannot sample this policy, is not installed, or does not answer."""
     rollout = config.rollout
     if rollout.engine == "builtin":
         return
+    if config.model.quantize:
+        raise UserError(
+            f"{rollout.engine} would sample from unquantised weights, which are another policy than the one that "
+            "model.quantize trains. Set rollout.engine=builtin, or remove model.quantize."
+        )
     if rollout.engine not in family.engines:
         others = " or ".join((*family.engines, "builtin"))
         why = " with this model.processor" if rollout.engine in type(family).engines else ""
@@ -23,6 +32,8 @@ def check_engine(config: Config, family: Family) -> None:
             f"{rollout.engine} cannot sample {family.config.model_type} models{why}. Set rollout.engine to {others}."
         )
     if not rollout.url:
+        if rollout.engine == "sglang":
+            _check_sglang_dtype(config)
         require_extra(rollout.engine, " Or start it in another environment with `lightrft serve`, and set rollout.url.")
     for url in rollout.url:
         try:
@@ -33,11 +44,22 @@ def check_engine(config: Config, family: Family) -> None:
             raise UserError(f"{error} Start it with `lightrft serve CONFIG`, and wait until it is ready.") from None
         models = listed.get("data", []) if isinstance(listed, dict) else []
         if not any(
-            (os.path.basename(own.get("id", "")), own.get("owned_by")) == (SERVED_NAME, rollout.engine)
-            for own in models
+            (os.path.basename(model.get("id", "")), model.get("owned_by")) == (SERVED_NAME, rollout.engine)
+            for model in models
         ):
             raise UserError(
                 f"The server at {url} was not started by `lightrft serve` with rollout.engine={rollout.engine}."
+            )
+
+
+def _check_sglang_dtype(config: Config) -> None:
+    device, dtype = choose_hardware(config.model)
+    if device.type == "cuda" and dtype == torch.float32:
+        gpu = torch.cuda.get_device_properties(device.index or 0)
+        if gpu.major < 8:
+            raise UserError(
+                f"On the {gpu.name}, SGLang computes in float16 whatever it is told, so it cannot follow a float32 "
+                "trainer. Set rollout.engine=builtin."
             )
 
 

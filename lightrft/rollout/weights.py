@@ -1,31 +1,35 @@
-"""The policy's weights as another engine loads them: under the checkpoint's names, with adapters merged."""
+"""The policy's weights as another engine loads them: in buckets, under the checkpoint's names."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightrft.models.export import changed_weights, merged
-from lightrft.models.names import DiskNames
+from lightrft.models.names import DiskNames, base_name
 
 _BUCKET_BYTES = 256 * 2**20
 Bucket = dict[str, Tensor]
 
 
-def buckets(names: DiskNames, frozen_too: bool = False) -> Iterator[Bucket]:
-    """Adapters are merged a bucket at a time, so a sync never holds a second model."""
+def buckets(names: DiskNames, unmerged: Collection[nn.Module], frozen_too: bool = False) -> Iterator[Bucket]:
+    """The weights that training changed, except for the LoRA layers in `unmerged`, which travel as an adapter.
+
+    Other LoRA layers are merged a bucket at a time, so a sync never holds a second model.
+    """
     policy = names.policy
-    weights = dict(changed_weights(policy))
+    weights = {name: (weight, layer) for name, (weight, layer) in changed_weights(policy) if layer not in unmerged}
     if frozen_too:
-        every = ((name.replace(".base_layer.", "."), own) for name, own in policy.model.named_parameters())
-        weights = {name: (own, None) for name, own in every if ".lora_" not in name} | weights
+        every = ((base_name(name), weight) for name, weight in policy.model.named_parameters())
+        weights = {name: (weight, None) for name, weight in every if ".lora_" not in name} | weights
     bucket: Bucket = {}
     for name, (weight, adapter) in weights.items():
         for stored, value in names.as_stored(name, merged(weight, adapter, policy.dtype)).items():
-            if bucket and sum(own.nbytes for own in bucket.values()) + value.nbytes > _BUCKET_BYTES:
+            if bucket and sum(tensor.nbytes for tensor in bucket.values()) + value.nbytes > _BUCKET_BYTES:
                 yield bucket
                 bucket = {}
             bucket[policy.family.engine_name(stored)] = value
-    yield bucket
+    if bucket:
+        yield bucket
 
 
 def on_host(bucket: Bucket) -> Bucket:

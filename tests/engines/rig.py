@@ -9,11 +9,14 @@ import time
 
 import psutil
 import pytest
+import torch
 import yaml
-from helpers import audio_rows, read_log, small_config, varied
+from helpers import audio_rows, prompts_for, read_log, small_config, varied
 
 import lightrft
 from lightrft.client import KEY_VARIABLE, Client
+from lightrft.config.rollout import Sampling
+from lightrft.types import completions_of
 
 ENGINE = os.environ["LIGHTRFT_TEST_ENGINE"]
 KEY = "test-key"
@@ -38,6 +41,15 @@ def assert_in_sync(metrics):
     assert len(steps) >= 3
     assert max(line["logprob_gap"] for line in steps) < 1e-3
     assert min(line["kl"] for line in steps[1:]) > 1e-3  # or weights that never arrived would pass
+
+
+@torch.no_grad()
+def sampler_gap(policy, engine, rows):
+    """The mean difference between the engine's log-probs of its samples and the policy's."""
+    sampling = Sampling(samples=4, max_new_tokens=4, temperature=1.0)
+    groups = engine.sample(prompts_for(policy.family, rows), list(range(len(rows))), sampling)
+    sampled = torch.tensor([value for completion in completions_of(groups) for value in completion.logprobs])
+    return float((policy(groups).logprobs - sampled).abs().mean())
 
 
 def descendants():

@@ -31,10 +31,16 @@ def tied_text(tmp_path):
     return tiny.write_text_model(tmp_path / "model", "qwen2", tie_word_embeddings=True)
 
 
+def sleep_between_rollouts(monkeypatch):
+    """A CPU frees no memory, but the engine takes the same calls."""
+    for module in ("vllm.local", "sglang.engine"):
+        monkeypatch.setattr(f"lightrft.rollout.{module}.takes_turns", lambda policy: True)
+
+
 @EACH_FAMILY
 def test_colocated_with_full_weights(request, tmp_path, monkeypatch, name):
-    for module in ("vllm.local", "sglang.engine"):  # a CPU frees no memory, but the engine takes the same calls
-        monkeypatch.setattr(f"lightrft.rollout.{module}.takes_turns", lambda policy: name == "audio_model")
+    if name == "audio_model":
+        sleep_between_rollouts(monkeypatch)
     (rows, settings), before = FAMILIES[name], descendants()
     parts = "language" if name == "tied_text" else "encoder,projector,language"
     config = engine_config(request.getfixturevalue(name), tmp_path / "run", *settings, f"model.train={parts}")
@@ -44,20 +50,25 @@ def test_colocated_with_full_weights(request, tmp_path, monkeypatch, name):
 
 
 @EACH_FAMILY
-def test_a_server_with_lora(request, tmp_path, name):
+def test_a_server_with_lora(request, tmp_path, merged_layers, name):
     rows, settings = FAMILIES[name]
-    parts = "language" if name == "tied_text" else "projector,language"
+    parts = {"tied_text": "language", "qwen3_vl": "encoder,projector,language"}.get(name, "projector,language")
     settings = [*settings, f"model.train={parts}", "model.lora.rank=2", "data.max_prompt_tokens=1000"]
     config = engine_config(request.getfixturevalue(name), tmp_path / "run", *settings)
     with served(config, tmp_path) as (url, _):
         config.rollout.url = [url]
         assert_in_sync(train(config, rows))
+    assert bool(merged_layers) == ("encoder" in parts)
 
 
-def test_a_thinker_that_was_published_without_its_prefix(test_data, tmp_path):
+def test_a_thinker_that_was_published_without_its_prefix(test_data, tmp_path, monkeypatch, merged_layers):
+    """Also colocated LoRA, with sleep, beside a whole projector, on only some parts of the fused layers."""
+    sleep_between_rollouts(monkeypatch)
     (tmp_path / "model").mkdir()
     model = tiny_families.write_omni_thinker(test_data / "models", tmp_path / "model")
-    assert_in_sync(train(engine_config(model, tmp_path / "run", "model.lora.rank=2"), CLIPS))
+    lora = "model.lora={rank: 3, alpha: 20, target_modules: [v_proj, up_proj, o_proj]}"
+    assert_in_sync(train(engine_config(model, tmp_path / "run", lora, "model.train=projector,language"), CLIPS))
+    assert not merged_layers
 
 
 def test_an_agent_plays_through_the_engine(tied_text, tmp_path):

@@ -5,14 +5,27 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
+import peft
 import psutil
 import pytest
 import soundfile
 import torch
 import yaml
-from helpers import TORCHRUN, audio_rows, make_policy, noise, read_log, read_weights
-from rig import ENGINE, assert_ended, assert_in_sync, descendants, engine_config, only_sglang, only_vllm, served, train
+from helpers import TORCHRUN, audio_rows, make_policy, noise, nudge, read_log, read_weights
+from rig import (
+    ENGINE,
+    assert_ended,
+    assert_in_sync,
+    descendants,
+    engine_config,
+    only_sglang,
+    only_vllm,
+    sampler_gap,
+    served,
+    train,
+)
 
 import lightrft
 from lightrft import RunError, UserError
@@ -30,7 +43,8 @@ TRAINED = "model.train=projector,language"
 
 @pytest.fixture(scope="module")
 def server(audio_model, tmp_path_factory):
-    config = engine_config(audio_model, "unused", "data.max_prompt_tokens=200")
+    """It takes adapters, which must not disturb a run that trains full weights."""
+    config = engine_config(audio_model, "unused", "data.max_prompt_tokens=200", "model.lora.rank=4")
     with served(config, tmp_path_factory.mktemp("server")) as running:
         yield running
 
@@ -48,21 +62,27 @@ def test_weights_through_a_folder_in_many_buckets(config, tmp_path, monkeypatch)
     assert not list((tmp_path / "shared").iterdir())
 
 
-def test_a_run_does_not_inherit_the_weights_that_another_left_on_the_server(config):
-    train(config("model.train=encoder", name="earlier"))
+def test_a_run_does_not_inherit_the_weights_that_another_left_on_the_server(config, merged_layers):
+    assert_in_sync(train(config("model.train=encoder,language", "model.lora.rank=16", name="rank too high")))
+    assert merged_layers
+    merged_layers.clear()
+    assert_in_sync(train(config("model.lora.rank=2", name="adapter")))
+    assert not merged_layers
     assert_in_sync(train(config("model.train=language")))
 
 
-def test_eval_sends_a_checkpoint_to_the_server(config, tmp_path):
+@pytest.mark.parametrize("lora", ["null", "{rank: 2}"])
+def test_eval_sends_a_checkpoint_to_the_server(config, tmp_path, merged_layers, lora):
     soundfile.write(tmp_path / "clip.wav", noise(4000)["array"], 16_000)
     write_rows(rows := tmp_path / "rows.jsonl", [{"prompt": "Name it", "audio": "clip.wav", "answer": "a"}])
     builtin = "rollout.engine=builtin", "rollout.url=[]"
-    train(config(*builtin, "train.save_every=3"))
+    train(config(*builtin, "train.save_every=3", f"model.lora={lora}"))
     settings = f"model.path={tmp_path / 'run'}", f"data.eval={rows}", "rewards.exact=1", "eval.max_new_tokens=8"
     run_eval(config(*settings, *builtin, name="a"), blind=False, by=[])
     run_eval(config(*settings, name="b"), blind=False, by=[])
     own, theirs = (read_log(tmp_path / name / "evaluations" / "step-000003_rows", "answers") for name in "ab")
     assert own == theirs
+    assert not merged_layers
 
 
 def test_samples_repeat_with_the_seed_and_differ_within_a_group(config, tmp_path):
@@ -157,10 +177,12 @@ def test_a_server_that_hangs_is_given_up_at_the_timeout(config, server):
             process.resume()
 
 
-def test_two_servers_and_then_one_is_killed(audio_model, config, server, tmp_path):
+def test_two_servers_and_then_one_is_killed(audio_model, config, server, tmp_path, merged_layers):
+    """The second takes no adapter, so both get merged weights."""
     with served(engine_config(audio_model, "unused", "data.max_prompt_tokens=200"), tmp_path) as (url, process):
         both, processes = f"rollout.url={server[0]},{url}", process.children(recursive=True)
-        assert_in_sync(train(config(both)))
+        assert_in_sync(train(config(both, "model.lora.rank=2")))
+        assert merged_layers
         with pytest.raises(RunError, match=f"{url} failed .* cannot be reached"):
             killer = lambda completion, row: _kill(process, processes)  # noqa: E731
             lightrft.train(config(both, "rollout.timeout=30", name="killed"), audio_rows(2), [killer])
@@ -171,6 +193,22 @@ def _kill(process, its_children):
         process.kill()
         assert_ended([process, *its_children])
     return 0
+
+
+def test_an_adapter_with_mixed_ranks_and_scalings_and_one_that_does_not_fit(audio_model, config, merged_layers):
+    policy = make_policy(audio_model)
+    policy.model.requires_grad_(False)
+    patterns = {"rank_pattern": {"k_proj": 1, "down_proj": 4}, "alpha_pattern": {"gate_proj": 2}}
+    targets = r".*language_model.*(\.1\..*_proj|\.0\..*(k|gate)_proj)"
+    lora = peft.LoraConfig(r=3, lora_alpha=8, use_rslora=True, target_modules=targets, **patterns)
+    peft.inject_adapter_in_model(lora, policy.model)
+    with closing(make_engine(nudge(policy), config())) as engine:
+        engine.sync()
+        assert sampler_gap(policy, engine, audio_rows(2)) < 1e-3
+        assert not merged_layers
+        misplaced = {name.replace(".layers.0.", ".layers.7."): half for name, half in engine.adapter.tensors().items()}
+        with pytest.raises(RunError, match=r"would ignore the adapter's .*layers\.7"):
+            engine.load_adapter(misplaced)
 
 
 def test_a_refused_update_is_raised(audio_model, config):

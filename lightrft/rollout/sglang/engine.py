@@ -18,17 +18,18 @@ from lightrft.config import Config
 from lightrft.config.rollout import Sampling
 from lightrft.errors import RunError
 from lightrft.models.policy import Policy
+from lightrft.rollout.adapter import ADAPTER_NAME, peft_config
 from lightrft.rollout.child import running
 from lightrft.rollout.engine import (
     BAN,
-    COLOCATED_SHARE,
     MEMORY_ADVICE,
     completion_from,
     require_same_prompt,
     takes_turns,
 )
 from lightrft.rollout.served import ServedEngine
-from lightrft.rollout.sglang.setup import sglang_setup
+from lightrft.rollout.sglang.lora import adaptable_layers, with_fused_siblings
+from lightrft.rollout.sglang.setup import sglang_colocated_setup
 from lightrft.rollout.weights import Bucket
 from lightrft.rollout.wire import to_uri
 from lightrft.types import Group, Prompt
@@ -38,26 +39,27 @@ _LOG_TAIL = 1500
 
 
 class SGLangEngine(ServedEngine):
+    """SGLang's servers. One that we start is our child process, and sleeps while the trainer works."""
+
     generate_path = "/generate"
 
     def __init__(self, policy: Policy, config: Config, longest: int | None, log: Path | None) -> None:
         super().__init__(policy, config)
         self.sleeps, self.asleep = takes_turns(policy) and not self.servers, False
         try:
-            self.servers = self.servers or [self._launch(policy, config, longest, log)]
-            self.ranks = [server.call("/server_info")["tp_size"] for server in self.servers]
+            self.servers = self.servers or [self._launch(config, longest, log)]
+            infos = [server.call("/server_info") for server in self.servers]
+            self.ranks = [info["tp_size"] for info in infos]
+            layers, rank = list(self.adapter.layers), self.adapter.rank
+            self.restrict_adapter([adaptable_layers(layers, rank, info) for info in infos])
         except BaseException:
             self.close()
             raise
 
-    def _launch(self, policy: Policy, config: Config, longest: int | None, log: Path | None) -> Client:
+    def _launch(self, config: Config, longest: int | None, log: Path | None) -> Client:
         scratch = Path(self.resources.enter_context(tempfile.TemporaryDirectory()))
         self.sync_folder, log = self.sync_folder or scratch, log or scratch / "engine.log"
-        arguments, variables = sglang_setup(self.family, config, longest, scratch)
-        if policy.device.type == "cuda":  # asleep, it keeps its weights in host memory
-            sleep = {"enable_memory_saver": True, "enable_weights_cpu_backup": True}
-            variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"  # the trainer is on one of its GPUs
-            arguments = sleep | {"mem_fraction_static": COLOCATED_SHARE} | arguments
+        arguments, variables = sglang_colocated_setup(self.family, config, longest, scratch, self.adapter.rank)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port, key = probe.getsockname()[1], secrets.token_hex(16)
         arguments |= {"host": "127.0.0.1", "port": port}
@@ -88,6 +90,7 @@ class SGLangEngine(ServedEngine):
             "input_ids": self.family.prompt_ids(prompt.text),
             "sampling_params": parameters,
             "return_logprob": True,
+            "lora_path": ADAPTER_NAME if self.uses_adapter else None,
         }
         for item in prompt.media:
             request.setdefault(f"{item.kind}_data", []).append(to_uri(item))
@@ -95,10 +98,10 @@ class SGLangEngine(ServedEngine):
 
     def read_reply(self, prompt: Prompt, reply: Any, sampling: Sampling) -> Group:
         group = Group(prompt, [])
-        for own in reply if isinstance(reply, list) else [reply]:
-            require_same_prompt(prompt, own["meta_info"]["prompt_tokens"])
-            logprobs = [place[0] for place in own["meta_info"]["output_token_logprobs"]]
-            group.completions.append(completion_from(own["output_ids"], logprobs, self.family, sampling))
+        for sample in reply if isinstance(reply, list) else [reply]:
+            require_same_prompt(prompt, sample["meta_info"]["prompt_tokens"])
+            logprobs = [place[0] for place in sample["meta_info"]["output_token_logprobs"]]
+            group.completions.append(completion_from(sample["output_ids"], logprobs, self.family, sampling))
         return group
 
     def send_weights(self, weights: Iterator[Bucket]) -> None:
@@ -115,10 +118,20 @@ class SGLangEngine(ServedEngine):
     def load(self, bucket: Bucket | Path) -> None:
         if isinstance(bucket, Path):
             return self.tell_all("/update_weights_from_disk", {"model_path": str(bucket.parent), "flush_cache": False})
-        content = base64.b64encode(pickle.dumps(list(bucket.items()))).decode()  # the one form that it reads
+        self._send_tensors("/update_weights_from_tensor", list(bucket.items()), flush_cache=False)
+
+    def load_adapter(self, tensors: Bucket) -> None:
+        tensors = with_fused_siblings(tensors, self.family.text_config)
+        for server in self.servers:
+            with contextlib.suppress(RunError):  # it may hold none. If one stays, loading fails
+                server.call("/unload_lora_adapter", {"lora_name": ADAPTER_NAME})
+        path = "/load_lora_adapter_from_tensors"
+        self._send_tensors(path, tensors, lora_name=ADAPTER_NAME, config_dict=peft_config(tensors))
+
+    def _send_tensors(self, path: str, tensors: object, **options: Any) -> None:
+        content = base64.b64encode(pickle.dumps(tensors)).decode()  # the one form that it reads
         for server, ranks in zip(self.servers, self.ranks, strict=True):
-            update = {"serialized_named_tensors": [content] * ranks, "flush_cache": False}
-            server.call("/update_weights_from_tensor", update)
+            server.call(path, {"serialized_named_tensors": [content] * ranks} | options)
 
     def clear_caches(self) -> None:
         self.tell_all("/flush_cache?timeout=60", {})  # the media embeddings too

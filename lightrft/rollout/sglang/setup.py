@@ -4,21 +4,26 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightrft.config import Config
 from lightrft.models.families.base import Family
 from lightrft.models.hardware import choose_hardware
 from lightrft.rollout.builtin import kv_bytes_per_token
 from lightrft.rollout.model_copy import write_engine_model
+from lightrft.rollout.sglang.lora import LORA_MODULES, supports_lora
 
 MODEL_VARIABLE = "LIGHTRFT_SERVED_MODEL"
 _HOOKS = "lightrft.rollout.sglang.hooks"
 _ON_A_CPU = {"attention_backend": "torch_native", "sampling_backend": "pytorch", "max_total_tokens": 16_384}
 _SPARE_TOKENS = 8  # SGLang keeps a few places of its context for itself
+_MOST_OF_FREE = 0.95  # its activations need the rest
 
 
 def sglang_setup(
-    family: Family, config: Config, longest: int | None, scratch: Path
+    family: Family, config: Config, longest: int | None, scratch: Path, lora_rank: int
 ) -> tuple[dict[str, Any], dict[str, str]]:
+    """The arguments and the environment of the server. `lora_rank` is 0 if no adapter will be sent."""
     (device, dtype), rollout = choose_hardware(config.model), config.rollout
     folder = write_engine_model(family, scratch / "model")
     arguments: dict[str, Any] = {
@@ -42,14 +47,36 @@ def sglang_setup(
     if device.type == "cpu":
         arguments |= _ON_A_CPU
         variables["SGLANG_USE_CPU_ENGINE"] = "1"
-    elif dtype.itemsize == 4:  # its fused attention kernels take only half precision
+    elif dtype.itemsize == 4:  # its fused kernels for attention, norms and rotary positions are for half precision
         arguments |= {"attention_backend": "torch_native", "mm_attention_backend": "sdpa"}
+        variables["SGLANG_FORCE_FUSED_OP_BACKEND"] = "torch"
+    # Its GPU kernels for LoRA are made for half precision. In float32 a merge loses nothing.
+    if lora_rank and supports_lora(family) and (device.type == "cpu" or dtype != torch.float32):
+        arguments |= {"enable_lora": True, "max_lora_rank": lora_rank, "lora_target_modules": LORA_MODULES}
+        arguments |= {"max_device_loras": 2}  # the adapter, and the model without one
+        arguments |= {"lora_backend": "torch_native"} if device.type == "cpu" else {}
     if rollout.kv_cache_gb:
         arguments["max_total_tokens"] = int(rollout.kv_cache_gb * 2**30 / kv_bytes_per_token(family.text_config, dtype))
     if family.hears_video:
         (folder / "config.json").write_text(json.dumps(_omni_as_qwen_vl(family)))
         variables["SGLANG_EXTERNAL_MM_MODEL_ARCH"] = family.model_class
     return {name: value for name, value in arguments.items() if value is not None} | rollout.engine_args, variables
+
+
+def sglang_colocated_setup(
+    family: Family, config: Config, longest: int | None, scratch: Path, lora_rank: int
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """`sglang_setup` for a server that shares the trainer's GPU."""
+    arguments, variables = sglang_setup(family, config, longest, scratch, lora_rank)
+    device, rollout = choose_hardware(config.model)[0], config.rollout
+    if device.type == "cuda":
+        arguments |= {"enable_memory_saver": True, "enable_weights_cpu_backup": True}  # asleep, weights go to the host
+        variables["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"  # the trainer is on one of its GPUs
+        if rollout.memory_share:  # ours is a share of the whole GPU, and SGLang's of what is free when it starts
+            torch.cuda.empty_cache()
+            free, total = torch.cuda.mem_get_info(device)
+            arguments["mem_fraction_static"] = min(rollout.memory_share * total / free, _MOST_OF_FREE)
+    return arguments | rollout.engine_args, variables
 
 
 def _omni_as_qwen_vl(family: Family) -> dict[str, Any]:

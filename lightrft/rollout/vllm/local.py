@@ -18,21 +18,32 @@ from lightrft.config.rollout import Sampling
 from lightrft.errors import RunError, UserError
 from lightrft.models.names import DiskNames
 from lightrft.models.policy import Policy
+from lightrft.rollout.adapter import ADAPTER_NAME, EngineAdapter
 from lightrft.rollout.child import LOOPBACK, NO_REPORTING
 from lightrft.rollout.engine import (
-    COLOCATED_SHARE,
     MEMORY_ADVICE,
     Engine,
     completion_from,
     require_same_prompt,
     takes_turns,
 )
-from lightrft.rollout.vllm.setup import media_for_vllm, sampling_parameters, video_facts, video_options, vllm_arguments
-from lightrft.rollout.weights import buckets, on_host
+from lightrft.rollout.vllm.setup import (
+    media_for_vllm,
+    sampling_parameters,
+    video_facts,
+    video_options,
+    vllm_colocated_setup,
+    write_adapter,
+)
+from lightrft.rollout.weights import Bucket, buckets, on_host
 from lightrft.types import Group, Prompt
+
+_ADAPTER_ID = 2  # 1 is that of the dummy adapter with which vLLM warms up and captures CUDA graphs
 
 
 class LocalVLLM(Engine):
+    """vLLM in this process. Under torchrun each rank has one."""
+
     has_own_weights = True
 
     def __init__(self, policy: Policy, config: Config, longest: int | None) -> None:
@@ -45,19 +56,20 @@ class LocalVLLM(Engine):
         self.family, self.names, self.video = policy.family, DiskNames(policy), config.data.video
         self.sleeps, self.asleep = takes_turns(policy), False
         self.has_workers = config.rollout.tensor_parallel > 1
+        self.adapter = EngineAdapter(self.names)
+        self.lora_request: Any = None  # names the adapter of the last sync
         with ExitStack() as resources:
             self.scratch = Path(resources.enter_context(tempfile.TemporaryDirectory()))
-            arguments = vllm_arguments(self.family, config, longest, self.scratch)
-            if policy.device.type == "cuda":
-                arguments = {"gpu_memory_utilization": COLOCATED_SHARE, "enable_sleep_mode": True} | arguments
-            if "TORCHELASTIC_RUN_ID" in os.environ and not self.has_workers:
-                arguments |= {"distributed_executor_backend": "external_launcher", "seed": 0}
+            arguments = vllm_colocated_setup(self.family, config, longest, self.scratch, self.adapter.rank)
+            gpus = [policy.device] if policy.device.type == "cuda" else []
             threads, has_ranks = torch.get_num_threads(), torch.distributed.is_initialized()
-            with _named("start"), torch.random.fork_rng(devices=[]):  # it would reseed the user's generator
-                self.llm = vllm.LLM(**arguments | config.rollout.engine_args)
+            with _named("start"), torch.random.fork_rng(devices=gpus):  # it would reseed the user's generators
+                self.llm = vllm.LLM(**arguments)
             torch.set_num_threads(threads)
             if self.has_workers or not has_ranks:  # it would end the ranks' process group too
                 resources.callback(self.llm.llm_engine.engine_core.shutdown)
+            question = {"layers": list(self.adapter.layers), "lora_rank": self.adapter.rank}
+            self.adapter.restrict(self.llm.collective_rpc("adaptable_layers", kwargs=question)[0])
             self.resources = resources.pop_all()
 
     def sample(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> list[Group]:
@@ -66,14 +78,16 @@ class LocalVLLM(Engine):
         self._wake()
         with _named("sample"):
             parameters = [vllm.SamplingParams(**sampling_parameters(self.family, seed, sampling)) for seed in seeds]
-            outputs = self.llm.generate([self._request(prompt) for prompt in prompts], parameters, use_tqdm=False)
+            requests = [self._request(prompt) for prompt in prompts]
+            outputs = self.llm.generate(requests, parameters, use_tqdm=False, lora_request=self.lora_request)
         groups = []
         for prompt, output in zip(prompts, outputs, strict=True):
             require_same_prompt(prompt, list(output.prompt_token_ids))
             groups.append(Group(prompt, []))
-            for own in sorted(output.outputs, key=lambda own: own.index):
-                logprobs = [place[token].logprob for token, place in zip(own.token_ids, own.logprobs, strict=True)]
-                groups[-1].completions.append(completion_from(list(own.token_ids), logprobs, self.family, sampling))
+            for sample in sorted(output.outputs, key=lambda sample: sample.index):
+                ids = list(sample.token_ids)
+                logprobs = [place[token].logprob for token, place in zip(ids, sample.logprobs, strict=True)]
+                groups[-1].completions.append(completion_from(ids, logprobs, self.family, sampling))
         return groups
 
     def _request(self, prompt: Prompt) -> dict[str, Any]:
@@ -90,14 +104,27 @@ class LocalVLLM(Engine):
 
     def sync(self) -> None:
         self._wake()
-        for bucket in buckets(self.names):
+        for bucket in buckets(self.names, set(self.adapter.layers.values())):
             source: dict[str, Any] = {"tensors": bucket}
             if self.has_workers:  # other processes
                 source = {"file": str(self.scratch / "bucket.safetensors")}
                 save_file(on_host(bucket), source["file"])
             with _named("load the weights"):
                 self.llm.collective_rpc("load_bucket", kwargs=source)
+        if tensors := self.adapter.tensors():
+            self.load_adapter(tensors)
         self.clear_caches()
+
+    def load_adapter(self, tensors: Bucket) -> None:
+        """Replace the engine's adapter with these tensors."""
+        from vllm.lora.request import LoRARequest
+
+        with _named("load the adapter"):
+            if self.lora_request:
+                self.llm.llm_engine.remove_lora(self.lora_request.lora_int_id)
+            self.lora_request = LoRARequest(ADAPTER_NAME, _ADAPTER_ID, str(write_adapter(tensors, self.scratch)))
+            self.llm.llm_engine.add_lora(self.lora_request)
+            self.llm.collective_rpc("check_adapters")
 
     def clear_caches(self) -> None:
         if not self.llm.reset_prefix_cache():

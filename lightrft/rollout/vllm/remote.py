@@ -6,7 +6,11 @@ from typing import Any
 
 from safetensors.torch import save
 
+from lightrft.client import Client
+from lightrft.config import Config
 from lightrft.config.rollout import Sampling
+from lightrft.models.policy import Policy
+from lightrft.rollout.adapter import ADAPTER_NAME
 from lightrft.rollout.engine import completion_from, require_same_prompt
 from lightrft.rollout.served import ServedEngine
 from lightrft.rollout.vllm.setup import media_for_vllm, sampling_parameters
@@ -16,11 +20,24 @@ from lightrft.types import Group, Prompt
 
 
 class RemoteVLLM(ServedEngine):
+    """The vLLM servers that `rollout.url` names."""
+
     generate_path = "/inference/v1/generate"
+
+    def __init__(self, policy: Policy, config: Config) -> None:
+        super().__init__(policy, config)
+        question = {"layers": list(self.adapter.layers), "lora_rank": self.adapter.rank}
+        try:
+            asked = self.servers if self.adapter.layers else []
+            self.restrict_adapter([_call_workers(server, "adaptable_layers", **question) for server in asked])
+        except BaseException:
+            self.close()
+            raise
 
     def request(self, prompt: Prompt, seed: int, sampling: Sampling) -> dict[str, Any]:
         parts = [{"type": f"{item.kind}_url", "url": to_uri(item)} for item in media_for_vllm(self.family, prompt)]
         return {
+            "model": ADAPTER_NAME if self.uses_adapter else None,
             "token_ids": self.family.prompt_ids(prompt.text),
             "content_parts": parts or None,
             "sampling_params": sampling_parameters(self.family, seed, sampling),
@@ -30,9 +47,9 @@ class RemoteVLLM(ServedEngine):
     def read_reply(self, prompt: Prompt, reply: Any, sampling: Sampling) -> Group:
         require_same_prompt(prompt, reply["prompt_token_ids"])
         group = Group(prompt, [])
-        for own in sorted(reply["choices"], key=lambda own: own["index"]):
-            logprobs = [place["logprob"] for place in own["logprobs"]["content"]]
-            group.completions.append(completion_from(own["token_ids"], logprobs, self.family, sampling))
+        for choice in sorted(reply["choices"], key=lambda choice: choice["index"]):
+            logprobs = [place["logprob"] for place in choice["logprobs"]["content"]]
+            group.completions.append(completion_from(choice["token_ids"], logprobs, self.family, sampling))
         return group
 
     def load(self, bucket: Bucket | Path) -> None:
@@ -42,7 +59,23 @@ class RemoteVLLM(ServedEngine):
             source = {"content": base64.b64encode(save(bucket)).decode()}
         self.tell_all("/collective_rpc", {"method": "load_bucket", "kwargs": source})
 
+    def load_adapter(self, tensors: Bucket) -> None:
+        """vLLM reads an adapter only from a folder, so each server first writes one on its own disk."""
+        content = base64.b64encode(save(tensors)).decode()
+
+        def load(server: Client) -> None:
+            folder = _call_workers(server, "store_adapter", content=content)
+            server.call("/v1/load_lora_adapter", {"lora_name": ADAPTER_NAME, "lora_path": folder, "load_inplace": True})
+            _call_workers(server, "check_adapters")
+
+        self.threads.map(load, self.servers)
+
     def clear_caches(self) -> None:
         """A pause is what clears the prefix and encoder caches together."""
         self.tell_all("/pause?mode=abort&clear_cache=true", {})
         self.tell_all("/resume", {})
+
+
+def _call_workers(server: Client, method: str, **arguments: Any) -> Any:
+    """Call a method of `WeightLoader` on all of a server's workers, and return the first one's result."""
+    return server.call("/collective_rpc", {"method": method, "kwargs": arguments})["results"][0]

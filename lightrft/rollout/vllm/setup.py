@@ -1,22 +1,34 @@
 """vLLM's arguments for a model, and what its requests have in common."""
 
+import json
+import os
+import shutil
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
 
 from lightrft.config import Config
 from lightrft.config.data import VideoConfig
 from lightrft.config.rollout import Sampling
 from lightrft.models.families.base import Family
 from lightrft.models.hardware import choose_hardware
+from lightrft.rollout.adapter import peft_config
 from lightrft.rollout.engine import BAN
 from lightrft.rollout.model_copy import write_engine_model
 from lightrft.types import Media, Prompt
 
+SCRATCH_VARIABLE = "LIGHTRFT_SERVER_SCRATCH"
 _CPU_BUDGET_GB = 1.0
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank may have
 
 
-def vllm_arguments(family: Family, config: Config, longest: int | None, scratch: Path) -> dict[str, Any]:
+def _arguments(family: Family, config: Config, longest: int | None, scratch: Path, lora_rank: int) -> dict[str, Any]:
+    """What a colocated engine and a server have in common. `lora_rank` is 0 if no adapter will be sent."""
     (device, dtype), rollout = choose_hardware(config.model), config.rollout
     budget = rollout.kv_cache_gb or (_CPU_BUDGET_GB if device.type == "cpu" else None)
     arguments: dict[str, Any] = {
@@ -40,7 +52,57 @@ def vllm_arguments(family: Family, config: Config, longest: int | None, scratch:
     if config.data.video.sound:
         arguments["model_class_overrides"] = {family.model_class: "lightrft.rollout.vllm.qwen_omni:Thinker"}
         arguments["mm_processor_cache_gb"] = 0  # it fails on a video whose sound alone is cached
+    # Its GPU kernels for LoRA take only half precision. In float32 a merge loses nothing.
+    if lora_rank and (device.type == "cpu" or dtype != torch.float32):
+        arguments |= _lora_arguments(family, arguments["model"], lora_rank)
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _lora_arguments(family: Family, folder: str, rank: int) -> dict[str, Any]:
+    """Empty if vLLM cannot apply an adapter of this rank to this model."""
+    if rank > _LORA_RANKS[-1] or not (family.kinds or _text_model_supports_lora(folder)):
+        return {}
+    arguments: dict[str, Any] = {"enable_lora": True, "max_lora_rank": min(r for r in _LORA_RANKS if r >= rank)}
+    if family.config.model_type == "qwen2_audio":
+        subclass = "lightrft.rollout.vllm.qwen2_audio:Qwen2AudioWithLoRA"
+        arguments["model_class_overrides"] = {family.model_class: subclass}
+    return arguments
+
+
+def _text_model_supports_lora(folder: str) -> bool:
+    from vllm.config import ModelConfig
+
+    try:
+        return bool(ModelConfig(model=folder).is_lora_supported)
+    except ValueError:  # vLLM says what is wrong with the model when it starts
+        return False
+
+
+def vllm_colocated_setup(
+    family: Family, config: Config, longest: int | None, scratch: Path, lora_rank: int
+) -> dict[str, Any]:
+    """The arguments of `vllm.LLM` in the trainer's process."""
+    arguments, device = _arguments(family, config, longest, scratch, lora_rank), choose_hardware(config.model)[0]
+    if device.type == "cuda":
+        arguments["enable_sleep_mode"] = True
+        if budget := arguments.get("kv_cache_memory_bytes"):
+            # The share then sizes nothing, but vLLM starts only if that much is free, and its default is 0.92.
+            arguments.setdefault("gpu_memory_utilization", min(1.0, budget / torch.cuda.mem_get_info(device)[1]))
+    if "TORCHELASTIC_RUN_ID" in os.environ and config.rollout.tensor_parallel == 1:
+        arguments |= {"distributed_executor_backend": "external_launcher", "seed": 0}
+        if device.index == int(os.environ["LOCAL_RANK"]):  # it takes this GPU, or else device_ids[LOCAL_RANK]
+            arguments.pop("device_ids", None)
+    return arguments | config.rollout.engine_args
+
+
+def write_adapter(tensors: dict[str, Tensor], scratch: Path) -> Path:
+    """Write a PEFT folder in place of the last one. Its path is new, because vLLM keys its prefix cache by that."""
+    for earlier in scratch.glob("adapter-*"):
+        shutil.rmtree(earlier)
+    folder = Path(tempfile.mkdtemp(prefix="adapter-", dir=scratch))
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(peft_config(tensors)))
+    return folder
 
 
 def video_options(family: Family, settings: VideoConfig, rate: float) -> dict[str, Any]:
@@ -51,11 +113,13 @@ def video_options(family: Family, settings: VideoConfig, rate: float) -> dict[st
 
 
 def vllm_server_setup(
-    family: Family, config: Config, longest: int | None, scratch: Path
+    family: Family, config: Config, longest: int | None, scratch: Path, lora_rank: int
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The arguments and the environment of `vllm serve`."""
-    arguments = vllm_arguments(family, config, longest, scratch)
+    arguments = _arguments(family, config, longest, scratch, lora_rank)
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_MEDIA_CONNECTOR": "lightrft"}
+    if arguments.get("enable_lora"):
+        variables |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", SCRATCH_VARIABLE: str(scratch)}
     return arguments | config.rollout.engine_args, variables
 
 

@@ -49,3 +49,12 @@ _lib.impl("murmur_hash32_cpu", _murmur, "CPU")
 # torch that is torch.cuda even without a GPU.
 _get_device_module = torch.get_device_module
 torch.get_device_module = lambda device=None: _get_device_module(device or "cpu")
+
+
+def _unpinned(factory):
+    return lambda *args, pin_memory=False, **kwargs: factory(*args, **kwargs)
+
+
+# Its LoRA layers keep their offsets in pinned memory, which only a GPU's driver provides.
+torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
+torch.Tensor.pin_memory = lambda tensor: tensor
