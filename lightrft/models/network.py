@@ -122,8 +122,9 @@ class Network(nn.Module):
             return [encode(item) for item in items]
         if prompt.features is None:
             with torch.no_grad():
-                prompt.features = [self.cache.fetch(item, encode).to(self.device) for item in items]
-        return prompt.features
+                prompt.features = [self.cache.fetch(item, encode).cpu() for item in items]
+        # They stay in host memory: a step's or an evaluation's prompts together would fill a small GPU.
+        return [features.to(self.device) for features in prompt.features]
 
     def stock_inputs(self, prompt: Prompt, more: list[int]) -> dict[str, Any]:
         """Kwargs of the stock model for one prompt followed by `more` tokens."""
