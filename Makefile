@@ -4,7 +4,7 @@ BIN := .venv/bin
 OLDEST := .venv/oldest
 WHEEL := .venv/wheel
 
-.PHONY: install quickstart test test-gpu test-wheel test-parallel test-oldest test-engines test-vllm test-sglang lint
+.PHONY: install quickstart test test-gpu test-pretend-gpu gpu-report test-wheel test-parallel test-oldest test-engines test-vllm test-sglang lint
 
 install: .venv/.installed
 
@@ -20,7 +20,19 @@ test: install
 	$(BIN)/python -m pytest --numprocesses 2
 
 test-gpu: install
-	$(BIN)/python -m pytest tests/gpu
+	$(BIN)/python -m pytest tests/gpu/test_bfloat16.py
+
+test-pretend-gpu: install
+	$(BIN)/python -m pytest --numprocesses 2 tests/gpu --ignore tests/gpu/test_bfloat16.py
+
+# It takes the first Python that has the core dependencies, and installs them only if neither does.
+REPORT ?= gpu-report.md
+gpu-report:
+	@for python in $(PYTHON) $(BIN)/python; do \
+		if command -v $$python > /dev/null && $$python tests/gpu/report.py --can-run; then found=$$python; break; fi; \
+	done; \
+	if [ -z "$$found" ]; then $(PYTHON) -m venv .venv && $(BIN)/python -m pip install --editable . || exit; fi; \
+	$${found:-$(BIN)/python} tests/gpu/report.py --device $${LIGHTRFT_TEST_DEVICE:-auto} --out '$(REPORT)'
 
 # The package as users get it, not the checkout.
 test-wheel: install

@@ -18,15 +18,30 @@ SHAPES = {
     "composed": ((80, 384, 4, 6, 1536), (49_155, 576, 30, 9, 3, 1536)),  # whisper-tiny with SmolLM2-135M
     "small": ((80, 384, 4, 6, 1536), (156_032, 576, 8, 9, 3, 1536)),  # 8 layers of that, and Qwen2-Audio's vocabulary
     "7b": ((128, 1280, 32, 20, 5120), (156_032, 4096, 32, 32, 32, 11_008)),  # Qwen2-Audio-7B
+    "7b-half": ((128, 1280, 16, 20, 5120), (156_032, 4096, 16, 32, 32, 11_008)),  # half of its layers
+    "7b-quarter": ((128, 1280, 8, 20, 5120), (156_032, 4096, 8, 32, 32, 11_008)),
 }
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
+
+
+def sizes_of(shape: str) -> tuple[dict[str, int], dict[str, int]]:
+    """The config keys of a shape's encoder and decoder."""
+    encoder, decoder = SHAPES[shape]
+    return dict(zip(_ENCODER, encoder, strict=True)), dict(zip(_DECODER, decoder, strict=True))
+
+
+def stop_ids(shape: str, mean_length: int | None) -> list[int]:
+    """The end of a turn, and with `mean_length` one in that many of the words."""
+    vocabulary = sizes_of(shape)[1]["vocab_size"]
+    words = range(vocabulary - vocabulary // mean_length, vocabulary) if mean_length else ()
+    return [_SPECIAL.index("<|im_end|>"), *words]
 
 
 def write_random_model(
     shape: str, folder: Path, device: torch.device, dtype: torch.dtype, mean_length: int | None = None
 ) -> None:
     """Its tokenizer gives one token for each word. With `mean_length`, one in that many of them is a stop token."""
-    encoder, decoder = (dict(zip(*pair, strict=True)) for pair in zip((_ENCODER, _DECODER), SHAPES[shape], strict=True))
+    encoder, decoder = sizes_of(shape)
     words = _SPECIAL + [f"w{number}" for number in range(decoder["vocab_size"] - len(_SPECIAL))]
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -42,9 +57,8 @@ def write_random_model(
     torch.manual_seed(0)
     with device:
         model = transformers.AutoModelForSeq2SeqLM.from_config(config, dtype=dtype)
-    stops = range(len(words) - len(words) // mean_length, len(words)) if mean_length else ()
-    model.generation_config.eos_token_id = [words.index("<|im_end|>"), *stops]
-    model.save_pretrained(folder)
+    model.generation_config.eos_token_id = stop_ids(shape, mean_length)
+    model.save_pretrained(folder, max_shard_size="2GB")  # a shard passes through host memory whole
 
 
 def write_random_copy(family: Family, folder: Path, device: torch.device, dtype: torch.dtype) -> None:

@@ -81,7 +81,7 @@ def time_plain(config: lightrft.Config, rows: Rows, micro_batches: tuple[int, ..
     """The sum of each phase's best time, over one step for each micro-batch size."""
     loop, steps, size = PlainLoop(config), [], config.rollout.prompts
     if loop.device.type == "cuda":
-        loop.step(rows[:size], micro_batches[0], lengths)  # its kernels load
+        loop.step(rows[:size], micro_batches[0], [min(length, 16) for length in lengths])  # its kernels load
     for number, micro_batch in enumerate(micro_batches):
         steps.append(loop.step(rows[number * size : (number + 1) * size], micro_batch, lengths))
         print(f"plain loop, micro-batch {micro_batch}: {sum(steps[-1].values()):.2f} s", flush=True)

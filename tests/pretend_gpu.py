@@ -7,7 +7,7 @@ the backward pass too, checks the devices of its arguments and marks its results
 
 import os
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -63,6 +63,7 @@ class _Operators(TorchDispatchMode):
         super().__init__()
         self.reads = Counter()
         self.creates_on_gpu = False  # where a tensor goes that an operator makes from nothing
+        self.generator = torch.Generator().manual_seed(67_280_421_310_721)  # seeding the host's does not seed it
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -76,11 +77,23 @@ class _Operators(TorchDispatchMode):
                     _place(result, on_gpu)
                 return results
             on_gpu = self._locate(operator, name, args, kwargs)
-            results = operator(*args, **kwargs)
+            draws = on_gpu and torch.Tag.nondeterministic_seeded in operator.tags
+            with self._gpu_generator() if draws else nullcontext():
+                results = operator(*args, **kwargs)
             if on_gpu and not operator.is_view and not operator._schema.is_mutable:
                 for result in _tensors([results]):
                     _place(result, True)
             return results
+
+    @contextmanager
+    def _gpu_generator(self):
+        host_state = torch.get_rng_state()
+        torch.set_rng_state(self.generator.get_state())
+        try:
+            yield
+        finally:
+            self.generator.set_state(torch.get_rng_state())
+            torch.set_rng_state(host_state)
 
     def _locate(self, operator, name, args, kwargs):
         """Whether the operator runs on the GPU. Raises if CUDA would."""
@@ -264,6 +277,7 @@ def pretend_gpu(name="Pretend H100", capability=(9, 0), gib=80):
     with ExitStack() as stack:
         stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
         stack.enter_context(mock.patch.multiple(torch.cuda, **_cuda_functions(name, capability, gib)))
+        stack.enter_context(mock.patch.object(torch.cuda, "manual_seed_all", operators.generator.manual_seed))
         stream = SimpleNamespace(is_capturing=lambda: False)  # all that an optimiser asks of it
         stack.enter_context(mock.patch.object(torch.accelerator, "current_stream", lambda *_: stream))
         stack.enter_context(mock.patch.object(torch, "Generator", _Generator))

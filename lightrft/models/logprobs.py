@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 _BANNED = -1e9  # finite, so that an entropy never meets 0 x inf
 CHUNK_LOGITS = 2**26  # 256 MiB in float32
 _BLOCK_LOGITS = 2**22  # whose exponentials exist at once
-_CHUNK_LOGITS = CHUNK_LOGITS
 
 
 class Scores(NamedTuple):

@@ -95,9 +95,10 @@ def test_grpo_on_each_family(tmp_path, family, path):
     [
         [LORA, EVERYTHING, CHECKPOINTING, "algorithm.entropy.coef=0.01", "rollout.top_k=50", "rollout.top_p=0.9"],
         ["algorithm.name=ppo", LORA, "algorithm.epochs=2"],
-        ["algorithm.name=gspo", "algorithm.kl.coef=0.1", "algorithm.kl.refresh_every=1", "train.micro_batch_tokens=60"],
+        ["algorithm.name=gspo", "algorithm.kl.coef=0.1", "algorithm.kl.refresh_every=1", "train.micro_batch_tokens=95"],
+        ["train.offload=true"],
     ],
-    ids=["LoRA and checkpointing", "PPO", "GSPO in several micro-batches"],
+    ids=["LoRA and checkpointing", "PPO", "GSPO in several micro-batches", "offload"],
 )
 def test_algorithms_and_settings(audio_model, tmp_path, settings):
     assert_trains_alike(audio_model, audio_rows(3), tmp_path, *settings)
@@ -105,8 +106,12 @@ def test_algorithms_and_settings(audio_model, tmp_path, settings):
 
 @pytest.mark.parametrize(
     "settings",
-    [[], ["train.offload=true", "algorithm.name=ppo"], [LORA, CHECKPOINTING, "model.train=projector,language"]],
-    ids=["full weights", "offload", "LoRA"],
+    [
+        ["train.optimizer=adamw_8bit"],
+        ["train.offload=true", "algorithm.name=ppo"],
+        [LORA, CHECKPOINTING, "model.train=projector,language"],
+    ],
+    ids=["8-bit Adam", "offload", "LoRA"],
 )
 def test_bfloat16_resumes_exactly_and_exports(audio_model, tmp_path, settings):
     def train(device, name, steps):
@@ -293,6 +298,15 @@ def test_it_allows_what_cuda_allows_and_counts_reads(name):
     assert reads.total() == count
 
 
+def test_it_has_a_generator_apart_from_the_hosts():
+    with pretend_gpu():
+        torch.manual_seed(0)
+        first, on_host = torch.randn(3, device="cuda").tolist(), torch.randn(3).tolist()
+        torch.default_generator.manual_seed(0)
+        assert torch.randn(3, device="cuda").tolist() != first
+        assert torch.randn(3).tolist() == on_host
+
+
 @pytest.mark.parametrize(
     ("gpu", "dtype", "chosen", "message"),
     [
@@ -322,3 +336,8 @@ def test_cudnn_attention_is_off_in_the_encoder_and_in_recomputed_layers(audio_mo
         (prompt,) = prompts_for(policy.family, audio_rows(1))
         policy([random_group(prompt, [3], np.random.default_rng(0))]).logprobs.sum().backward()
     assert was_on == [False] * 4
+
+
+def test_no_kernel_comes_from_the_hub(text_model):
+    with pretend_gpu():
+        assert not make_policy(text_model, device="cuda").model.use_kernels
