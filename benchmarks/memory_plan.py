@@ -51,7 +51,7 @@ WORKLOADS = {
     "audio-fallback": Workload("qwen2-audio", f"{_LORA} model.share_prompts=false rollout.samples=2", 8),
     "text-full": Workload("llama", "", 96, 60),
     "text-8bit": Workload("llama", f"{_BFLOAT16} train.optimizer=adamw_8bit train.micro_batch_tokens=512", 96, 60),
-    "text-long": Workload("llama", f"{_LORA} {_CHECKPOINTING} train.micro_batch_tokens=1300", 600, 60),
+    "text-long": Workload("llama", f"{_LORA} {_CHECKPOINTING} train.micro_batch_tokens=1100", 256, 60),
     "text-sft": Workload("llama", _CHECKPOINTING, words=3000, command="sft"),
     "qwen-vl-lora": Workload("Qwen2.5-VL-3B-Instruct", f"{_LORA} {_BFLOAT16} {_CHECKPOINTING}"),
     "qwen3-vl-all-weights": Workload("Qwen3-VL-4B-Instruct", _ALL),
@@ -122,7 +122,8 @@ def write_model(family: str, folder: Path, dtype: torch.dtype) -> None:
         (folder / "model.safetensors.index.json").unlink(missing_ok=True)
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
-    text |= _DECODER | {"layer_types": None}
+    text |= _DECODER
+    text.pop("layer_types", None)  # it has an entry for each of the former layers
     if text.get("rope_scaling"):
         text["rope_scaling"]["mrope_section"] = [8, 12, 12]
     config.get("audio_config", {}).update(_AUDIO)

@@ -9,6 +9,6 @@ data:
 rewards: {wer: 1.0, cer: 0.0}  # cer is only watched
 algorithm: {name: grpo, kl: {coef: 0.04}}
 rollout: {prompts: 16, samples: 8, max_new_tokens: 256, temperature: 1.0}
-train: {steps: 500, lr: 1.0e-5, save_every: 100, gradient_checkpointing: true}
+train: {steps: 500, lr: 1.0e-5, save_every: 100}
 eval: {every: 100, max_new_tokens: 256}
 output: runs/asr

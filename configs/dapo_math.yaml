@@ -17,7 +17,5 @@ train:
   warmup_steps: 10
   weight_decay: 0.1
   save_every: 5
-  micro_batch_tokens: 22528
-  gradient_checkpointing: true
 eval: {every: 5, samples: 32, max_new_tokens: 20480, temperature: 1.0}
 output: runs/dapo-math

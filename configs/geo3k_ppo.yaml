@@ -14,6 +14,6 @@ algorithm:
   kl: {coef: 0.001}  # it is charged on each of up to 2,048 tokens, against a reward of at most 1
   critic: {warmup_steps: 5, lam: 1.0}  # a smaller lambda would hide the outcome from a long answer's first tokens
 rollout: {prompts: 128, samples: 2, max_new_tokens: 2048, temperature: 1.0}
-train: {epochs: 10, lr: 1.0e-5, save_every: 20, micro_batch_tokens: 8192, gradient_checkpointing: true}
+train: {epochs: 10, lr: 1.0e-5, save_every: 20}
 eval: {every: 20, max_new_tokens: 2048}
 output: runs/geo3k-ppo

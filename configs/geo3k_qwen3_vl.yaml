@@ -10,6 +10,6 @@ data:
 rewards: {math: 0.9, format: 0.1}
 algorithm: {name: grpo, kl: {coef: 0.01}}
 rollout: {prompts: 64, samples: 5, max_new_tokens: 2048, temperature: 1.0}
-train: {epochs: 5, lr: 1.0e-5, save_every: 20, micro_batch_tokens: 8192, gradient_checkpointing: true}
+train: {epochs: 5, lr: 1.0e-5, save_every: 20}
 eval: {every: 20, max_new_tokens: 2048}
 output: runs/geo3k-qwen3-vl

@@ -21,8 +21,6 @@ train:
   warmup_steps: 10
   weight_decay: 0.1
   save_every: 20
-  micro_batch_tokens: 16384
-  gradient_checkpointing: true
 # Evaluation has twice the room of training, and its accuracy is the mean of 32 samples.
 eval: {every: 100, samples: 32, max_new_tokens: 31744, temperature: 0.7, top_p: 0.9}
 output: runs/justrl

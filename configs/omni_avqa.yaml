@@ -7,5 +7,5 @@ data:
 rewards: {choice: 0.8, format: 0.2}
 algorithm: {name: grpo, kl: {coef: 0.01}}
 rollout: {prompts: 8, samples: 8, max_new_tokens: 256, temperature: 1.0}
-train: {steps: 200, lr: 1.0e-6, save_every: 100, gradient_checkpointing: true}
+train: {steps: 200, lr: 1.0e-6, save_every: 100}
 output: runs/omni-avqa

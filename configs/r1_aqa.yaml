@@ -1,6 +1,5 @@
 # R1-AQA (Li et al., 2025): Qwen2-Audio-7B-Instruct learns AVQA by GRPO, with all of its weights.
-# In one process that takes about 170 GB of GPU memory before activations; r1_aqa_lora.yaml fits a smaller GPU,
-# and examples/audio/run_qwen2_audio_8gpu.sh shards it over eight.
+# The optimiser is in host memory, so one GPU is enough. examples/audio/run_qwen2_audio_8gpu.sh shards it instead.
 model:
   path: Qwen/Qwen2-Audio-7B-Instruct
   train: [encoder, projector, language]
@@ -10,5 +9,5 @@ data:
 rewards: {choice: 1.0, format: 1.0}
 algorithm: {name: grpo, kl: {coef: 0.04}}
 rollout: {prompts: 16, samples: 8, max_new_tokens: 256, temperature: 1.0}
-train: {steps: 500, lr: 1.0e-6, save_every: 100, gradient_checkpointing: true}
+train: {steps: 500, lr: 1.0e-6, save_every: 100, offload: true}
 output: runs/r1-aqa

@@ -1,4 +1,4 @@
-# R1-AQA's recipe for one GPU of 40 GB or more: adapters on the language model, and a frozen encoder.
+# R1-AQA's recipe with LoRA: adapters on the language model, and a frozen encoder.
 model:
   path: Qwen/Qwen2-Audio-7B-Instruct
   lora: {rank: 16}
@@ -9,5 +9,5 @@ data:
 rewards: {choice: 1.0, format: 1.0}
 algorithm: {name: grpo, kl: {coef: 0.04}}
 rollout: {prompts: 16, samples: 8, max_new_tokens: 256, temperature: 1.0}
-train: {steps: 500, lr: 1.0e-5, save_every: 100, gradient_checkpointing: true}
+train: {steps: 500, lr: 1.0e-5, save_every: 100}
 output: runs/r1-aqa-lora

@@ -12,5 +12,5 @@ data:
 rewards: {choice: 1.0, format: 1.0}
 algorithm: {name: grpo, kl: {coef: 0.04}}
 rollout: {prompts: 8, samples: 8, max_new_tokens: 256, temperature: 1.0}
-train: {steps: 300, lr: 1.0e-5, save_every: 100, gradient_checkpointing: true}
+train: {steps: 300, lr: 1.0e-5, save_every: 100}
 output: runs/video

@@ -1,6 +1,7 @@
 """`lightrft check`, its cache and its workers, and decoding ahead of the step."""
 
 import json
+import re
 import multiprocessing
 import os
 import threading
@@ -191,10 +192,16 @@ def test_memory_is_counted_from_the_config_of_a_real_model(rows, report, real_qw
         if file.suffix != ".safetensors":
             (Path("model") / file.name).symlink_to(real if file.name == "config.json" else file)
     index = json.loads((test_data / "models" / "Qwen2-Audio-7B-Instruct" / "model.safetensors.index.json").read_text())
-    report("model.path=./model", "model.dtype=bfloat16")
+    memory = report("model.path=./model", "model.device=cuda", "--gpu-gb", 80)["memory"]
     language = 32 * (4 * 4096**2 + 3 * 4096 + 3 * 4096 * 11_008 + 2 * 4096) + 4096 + 2 * 156_032 * 4096
-    weights, state, reference = (own / 2**30 for own in (index["metadata"]["total_size"], 16 * language, 2 * language))
-    assert f"(weights {weights:.2f}, gradients and optimiser {state:.2f}, reference {reference:.2f})" in report.text
+    parts = {name: size * 2**30 for name, size in memory["parts"].items()}
+    assert parts["weights"] == pytest.approx(index["metadata"]["total_size"])
+    assert parts["reference"] == pytest.approx(2 * language)
+    embedding = 156_032 * 4096  # the largest tensor, which is in bfloat16 once more on its way to or from its master
+    assert parts["gradients"] == pytest.approx(4 * language + 2 * embedding)
+    assert parts["optimiser"] == pytest.approx(12 * language + 2 * embedding)
+    assert not memory["fits"]
+    assert re.search(r"It fits with train\.offload=true \(.*116 GiB of host memory\), which changes no", report.text)
 
 
 def test_the_cache_spares_what_is_unchanged_and_hides_nothing(rows, report, decoded):

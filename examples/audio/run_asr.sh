@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Qwen2.5-Omni-3B learns speech recognition from a WER reward, with LoRA. The config shows a row.
+# Qwen2.5-Omni-3B learns speech recognition from a WER reward, with LoRA. For one GPU of 16 GB. The config shows a row.
 # Usage: run_asr.sh [key=value ...]
 source "$(dirname "$0")/../environment.sh"
 exec lightrft train "$ROOT/configs/asr.yaml" "$@"

@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
-# Qwen2.5-Omni-3B on AVQA, with full language weights. For one GPU of 141 GB; add model.lora.rank=16
-# train.lr=1e-5 for one of 24 GB.
+# Qwen2.5-Omni-3B on AVQA, with full language weights. For one GPU of 80 GB.
 # Usage: run_qwen2_5_omni.sh [key=value ...]
 source "$(dirname "$0")/../environment.sh"
 exec lightrft train "$ROOT/configs/omni_avqa.yaml" "$@"

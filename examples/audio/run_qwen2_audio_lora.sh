@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Qwen2-Audio-7B-Instruct on AVQA with LoRA. For one GPU of 40 GB or more.
+# Qwen2-Audio-7B-Instruct on AVQA with LoRA. For one GPU of 24 GB.
 # Usage: run_qwen2_audio_lora.sh [key=value ...]
 source "$(dirname "$0")/../environment.sh"
 exec lightrft train "$ROOT/configs/r1_aqa_lora.yaml" "$@"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# JustRL on DAPO-Math-17k, evaluated on AIME 2024 at 32k tokens. README.md here prepares the data.
+# JustRL on DAPO-Math-17k, evaluated on AIME 2024 at 32k tokens. For one GPU of 40 GB.
+# README.md here prepares the data.
 # Usage: run_justrl.sh [key=value ...]
 source "$(dirname "$0")/../environment.sh"
 exec lightrft train "$ROOT/configs/justrl.yaml" "$@"

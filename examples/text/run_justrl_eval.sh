@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # JustRL's evaluation of a run's newest checkpoint: AIME 2024 at 32k tokens, as the mean of 32 samples.
+# For one GPU of 16 GB.
 # Usage: run_justrl_eval.sh [model.path=MODEL_OR_RUN] [key=value ...]
 source "$(dirname "$0")/../environment.sh"
 # Batches of 4 problems, so that an interruption costs little.

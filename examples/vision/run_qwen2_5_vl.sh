@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Qwen2.5-VL-7B-Instruct on Geo3K with LoRA. For one GPU of 80 GB.
+# Qwen2.5-VL-7B-Instruct on Geo3K with LoRA. For one GPU of 24 GB.
 # Usage: run_qwen2_5_vl.sh [key=value ...]
 source "$(dirname "$0")/../environment.sh"
 exec lightrft train "$ROOT/configs/geo3k_qwen2_5_vl.yaml" "$@"

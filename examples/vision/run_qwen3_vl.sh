@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Qwen3-VL-4B-Instruct on Geo3K with LoRA. For one GPU of 48 GB or more.
+# Qwen3-VL-4B-Instruct on Geo3K with LoRA. For one GPU of 16 GB.
 # Usage: run_qwen3_vl.sh [key=value ...]
 source "$(dirname "$0")/../environment.sh"
 exec lightrft train "$ROOT/configs/geo3k_qwen3_vl.yaml" "$@"

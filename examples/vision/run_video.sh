@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Qwen2.5-Omni-3B on questions about videos and their sound, with LoRA. For one GPU of 40 GB or more.
+# Qwen2.5-Omni-3B on questions about videos and their sound, with LoRA. For one GPU of 16 GB.
 # Usage: run_video.sh [key=value ...]
 source "$(dirname "$0")/../environment.sh"
 exec lightrft train "$ROOT/configs/video_omni.yaml" "$@"

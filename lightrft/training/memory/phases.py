@@ -62,16 +62,18 @@ class Phases:
         head = size * shape.head * shape.trains_head * bool(logits)  # its gradient, which each chunk adds to
         is_added_later = not is_only_one or state.gradients == 0 or size < 4  # a gradient, before it joins the sum
         arriving = size * shape.largest_trained * (is_added_later + (shape.is_tied and shape.trains_head))
-        loss: list[Parts] = [
-            {"activations": kept, "logits": logits, "gradients": earlier + head * (chunks > 1)},
-            {"activations": kept, "logits": logits * size / 8, "gradients": earlier + head * min(chunks, 2)},
+        held = {"weights": state.gathered_for_a_pass(), "activations": kept}
+        loss = [  # a chunk's forward pass, and its backward pass
+            held | {"logits": logits, "gradients": earlier + head * (chunks > 1)},
+            held | {"logits": logits * size / 8, "gradients": earlier + head * min(chunks, 2)},
         ]
-        backward: list[Parts] = [  # in the last layer, and in the first
-            {"activations": kept + working, "gradients": earlier + head * shape.is_tied},
-            {"activations": working * checkpointing, "gradients": state.gradients + arriving},
+        backward = [  # in the last layer, in the first, and at the embedding
+            held | {"activations": kept + working, "gradients": earlier + head * shape.is_tied},
+            held | {"activations": working * checkpointing, "gradients": state.gradients + head * shape.is_tied},
+            {"gradients": state.gradients + max(arriving, state.unreduced_gradients())},
         ]
-        both = added(self._media(rows, self.prompts), state.gathered_for_a_pass())
-        return {"loss": added(max(loss, key=total), both), "backward": added(max(backward, key=total), both)}
+        media = self._media(rows, self.prompts)
+        return {"loss": added(max(loss, key=total), media), "backward": added(max(backward, key=total), media)}
 
     def optimiser_step(self) -> Parts:
         """All gradients, and one tensor on its way from its master weight."""
@@ -85,6 +87,7 @@ class Phases:
         activations = tokens * (judge or self.shape).decoder.forward(self.size) + self._dequantised()
         logits = 0.0 if judge else self._logits(rows, scored)[0]
         parts = {"activations": max(activations, self._encoding(rows)), "logits": logits}
+        parts["weights"] = 0 if judge else self.state.gathered_for_a_pass()
         return added(parts, self._media(rows, self.prompts))
 
     def sampling(self, rows: Lengths, sampling: Sampling, prompts: int, budget: int, kv_bytes: float) -> Parts:
@@ -175,13 +178,14 @@ class Phases:
         return max([0, *(rows.media[kind] * e.positions * e.stack.forward(self.size) for kind, e in encoders)])
 
     def _media(self, rows: Lengths, prompts: int) -> Parts:
-        """A frozen encoder's outputs stay with their prompts for the step. So do the pixels, in host memory."""
-        is_kept = self.shares_prompts and "encoder" not in self.config.model.train
-        per_token = {
-            kind: self.size * encoder.features * is_kept + 4 * encoder.pixels * (not self.device.is_gpu)
+        """Pixels and a frozen encoder's outputs stay with their prompts for a step. They are in host memory."""
+        is_frozen = self.shares_prompts and "encoder" not in self.config.model.train
+        sizes = (
+            (rows.media[kind] + (prompts - 1) * rows.mean_media[kind])
+            * (self.size * encoder.features * is_frozen + 4 * encoder.pixels)
             for kind, encoder in self.shape.encoders.items()
-        }
-        return {"media": prompts * max([0, *(rows.media[kind] * count for kind, count in per_token.items())])}
+        )
+        return {} if self.device.is_gpu else {"media": max(sizes, default=0)}
 
     def _dequantised(self) -> float:
         """A 4-bit layer is expanded for each product."""

@@ -68,7 +68,7 @@ class Plan:
             if value is not None
         ]
         return (
-            f"Memory: {self.peak / GIB:.2f} GiB at the peak, in the {phase} phase. It {verdict} {device.name}, "
+            f"Memory: {self.peak / GIB:.3g} GiB at the peak, in the {phase} phase. It {verdict} {device.name}, "
             f"where tensors can take {device.usable / GIB:.1f} GiB.{host}\n"
             f"Budgets: {' '.join(budgets)}" + (f"\n{self.obstacle}" if self.obstacle else "")
         )

@@ -29,18 +29,23 @@ def advice(plan: Plan, workload: Workload) -> str:
 
 def _line(keys: tuple[str, ...], plan: Plan, effect: str) -> str:
     host = f", and {plan.host / GIB:.0f} GiB of host memory" if plan.host else ""
-    return f"It fits with {' '.join(keys)} ({plan.peak / GIB:.2f} GiB{host}), {effect}."
+    return f"It fits with {' '.join(keys)} ({plan.peak / GIB:.3g} GiB{host}), {effect}."
 
 
 def _harmless_keys(plan: Plan) -> list[str]:
     """The cheapest first. A budget that is unset is not among them: the plan has tried it already."""
     train, rollout, device = plan.config.train, plan.config.rollout, plan.device
-    sizes = [size for size in (4096, 2048, 1024, 512, 256) if size < train.micro_batch_tokens]
+
+    def micro_batches(*sizes: int) -> dict[str, bool]:
+        is_set = "micro_batch_tokens" in train.model_fields_set
+        return {f"train.micro_batch_tokens={size}": is_set and size < train.micro_batch_tokens for size in sizes}
+
     keys = {
         "rollout.kv_cache_gb=null": rollout.kv_cache_gb is not None,
         "rollout.memory_share=null": rollout.memory_share is not None,
-        **{f"train.micro_batch_tokens={size}": "micro_batch_tokens" in train.model_fields_set for size in sizes},
+        **micro_batches(4096, 2048),
         "train.gradient_checkpointing=true": not plan.budgets.gradient_checkpointing,
+        **micro_batches(1024, 512, 256),
         "train.parallel=fsdp": device.count > 1 and not train.shards_weights,
         "train.zero_stage=3": train.parallel == "deepspeed" and not train.shards_weights,
         "train.offload=true": device.is_gpu and not train.offload,

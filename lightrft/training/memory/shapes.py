@@ -109,7 +109,7 @@ def _stack(config: Any, training: Training, norms_heads: bool = False) -> Stack:
     experts = _first(config, "num_experts_per_tok")
     mlp_width = _first(config, "encoder_ffn_dim", "moe_intermediate_size", "intermediate_size") * (experts or 1)
     return Stack(
-        layers=_first(config, "encoder_layers", "depth", "num_hidden_layers"),
+        layers=_first(config, "encoder_layers", "depth", "num_hidden_layers") or 1,
         width=width,
         query_width=heads * head_width,
         kv_width=(_first(config, "num_key_value_heads") or heads) * head_width,

@@ -73,15 +73,18 @@ class State:
         if self.stage == 1:
             self.gradients += self.size * count
 
-    def gathered_for_a_pass(self) -> Parts:
+    def gathered_for_a_pass(self) -> float:
         """Sharded weights that a pass holds in full: those outside the decoder's layers, and two layers at a time."""
-        if not self.shards_weights:
-            return {}
-        shape = self.shape
-        outer = shape.total - shape.in_layers - self.unsharded
-        count = outer + 2 * shape.in_layers / shape.decoder.layers
-        # Their gradients are full too until they are reduced, which takes a float32 copy.
-        return {"weights": self.size * count, "gradients": (self.size + 4) * count * shape.trained / shape.total}
+        two_layers = 2 * self.shape.in_layers / self.shape.decoder.layers
+        return self.size * (self._outside_layers() + two_layers) * self.shards_weights
+
+    def unreduced_gradients(self) -> float:
+        """Those of the sharded weights outside the layers are full until the pass ends, and are reduced in float32."""
+        trained = self._outside_layers() * self.shape.trained / self.shape.total
+        return (self.size + 4) * trained * self.shards_weights
+
+    def _outside_layers(self) -> int:
+        return self.shape.total - self.shape.in_layers - self.unsharded
 
     def gathered_for_sampling(self) -> Parts:
         """The built-in engine needs the full policy on every rank, beside the shards."""

@@ -27,6 +27,7 @@ class Lengths:
     shortest_sample: int  # a prompt with one completion
     sample: int
     media: dict[str, int]  # the most placeholders in a prompt, for "audio" and "vision"
+    mean_media: dict[str, float]
 
     @classmethod
     def of(cls, found: Findings, config: Config, is_sampled: bool) -> Self:
@@ -47,6 +48,7 @@ class Lengths:
             shortest_sample=shortest if is_sampled else int(samples.min()),
             sample=int(samples.max()),
             media={"audio": int(audio.max()), "vision": int(vision.max())},
+            mean_media={"audio": float(audio.mean()), "vision": float(vision.mean())},
         )
 
 

@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# Qwen2-Audio-7B-Instruct on AVQA with QLoRA. For one GPU of 16 GB.
+# Usage: run_qwen2_audio_qlora.sh [key=value ...]
+source "$(dirname "$0")/../environment.sh"
+exec lightrft train "$ROOT/configs/r1_aqa_qlora.yaml" "$@"

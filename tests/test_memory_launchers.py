@@ -1,0 +1,85 @@
+"""Each GPU launcher's header names the smallest common GPU that its plan fits, at the model's real size."""
+
+import json
+import re
+from functools import cache
+
+import pytest
+from helpers import ROOT, run_script
+from tiny_families import copy_real_files
+
+from lightrft import Config
+from lightrft.algorithms.algorithm import Algorithm
+from lightrft.models.families import load_family
+from lightrft.training.memory.budgets import make_plan
+from lightrft.training.memory.device import named_gpu
+from lightrft.training.memory.workload import Lengths, Workload
+
+COMMON_GB = [16, 24, 40, 48, 80]
+LAUNCHERS = [path for path in sorted((ROOT / "examples").rglob("run_*.sh")) if "CPU" not in path.read_text()]
+# The test data lacks these, so they have Qwen2.5-VL's tokenizer and the shape that Qwen2.5-1.5B's config publishes.
+QWEN_1_5B = {
+    "model_type": "qwen2", "vocab_size": 151_936, "hidden_size": 1536, "intermediate_size": 8960,
+    "num_hidden_layers": 28, "num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True,
+}  # fmt: skip
+SHAPES = {
+    "Qwen2.5-1.5B": QWEN_1_5B,
+    "Qwen2.5-1.5B-Instruct": QWEN_1_5B,
+    "DeepSeek-R1-Distill-Qwen-1.5B": QWEN_1_5B | {"tie_word_embeddings": False},
+}
+
+
+@pytest.fixture(scope="module")
+def real_family(test_data, tmp_path_factory):
+    @cache
+    def load(hub_name):
+        name, folder = hub_name.split("/")[1].replace("Omni-3B", "Omni-3B-derived"), tmp_path_factory.mktemp("real")
+        copy_real_files(test_data / "models", "Qwen2.5-VL-3B-Instruct" if name in SHAPES else name, folder)
+        if name in SHAPES:
+            (folder / "preprocessor_config.json").unlink()
+            (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+        return load_family(Config.load({"model": {"path": folder}}).model), {}
+
+    return load
+
+
+def arguments_of(script, folder):
+    """What the launcher passes to `lightrft`, and on how many GPUs."""
+    for name in ("lightrft", "torchrun"):
+        (folder / name).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+        (folder / name).chmod(0o755)
+    words = run_script(script, cwd=folder, PATH=f"{folder}:/usr/bin:/bin").stdout.splitlines()
+    if "--nproc-per-node" in words:
+        return words[words.index("lightrft") + 1 :], int(words[words.index("--nproc-per-node") + 1])
+    return words, 1
+
+
+def longest_rows(config, family, new_tokens):
+    """Prompts at the config's limit that are all media. Without a limit: a 30 s clip and its question, or a video."""
+    is_video = "video" in config.data.model_fields_set
+    prompt = config.data.max_prompt_tokens or (4096 if is_video else 1024)
+    kind = "vision" if is_video or "audio" not in family.kinds else "audio"
+    media = {"audio": 0, "vision": 0, kind: prompt}
+    return Lengths(10_000, 50, prompt, new_tokens, 50, prompt + new_tokens, media, media)
+
+
+@pytest.mark.parametrize("script", LAUNCHERS, ids=lambda path: path.stem)
+def test_a_launcher_names_the_smallest_gpu_that_it_fits(script, real_family, tmp_path):
+    (command, path, *overrides), gpus = arguments_of(script, tmp_path)
+    family, shapes = real_family(Config.load(path).model.path)
+    config = Config.load(path, [*overrides, f"model.path={family.folder}"])
+    train, held_out = (longest_rows(config, family, part.max_new_tokens) for part in (config.rollout, config.eval))
+    algorithm = Algorithm(config)
+    networks = (bool(algorithm.kl_coef), algorithm.has_critic) if command == "train" else (False, False)
+    sets = train if command == "train" else None, held_out if config.data.eval else None
+    workload = Workload(command, family, *sets, *networks, algorithm.preset.minibatches, shapes)
+    plans = {size: make_plan(config, workload, named_gpu(config.model, size, gpus)) for size in COMMON_GB}
+    smallest = min(size for size, plan in plans.items() if plan.fits)
+
+    header = script.read_text()
+    assert f"For {'one GPU' if gpus == 1 else f'{gpus} GPUs'} of {smallest} GB" in header
+    if host := plans[smallest].host * gpus / 1e9:
+        assert host <= int(re.findall(r"(\d+) GB of host memory", header)[0]) < 1.25 * host
+    if "T4" in header:
+        config.model.dtype = "float32"
+        assert make_plan(config, workload, named_gpu(config.model, 16, 1)).fits
