@@ -10,10 +10,11 @@ import pytest
 import torch
 from helpers import ROOT, TORCHRUN, audio_rows, read_log, read_weights, small_config, varied
 from safetensors.torch import load_file
-from two_ranks import CASES, MODES, RESUMED, cases_of, copy_first_step, run
+from two_ranks import CASES, CONVERTING, EIGHT_BIT, MODES, RESUMED, cases_of, copy_first_step, run
 
 import lightrft
 from lightrft import UserError
+from lightrft.models.rounding import round_unbiased
 from lightrft.training.batches import even_out
 
 
@@ -27,6 +28,9 @@ def runs(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for case in CASES:
         run(models, folder / "single" / case, case)
+    run(models, folder / "single" / "8-bit", "sft", EIGHT_BIT)
+    copy_first_step(folder / "single" / "8-bit", folder / "single" / "converted")
+    run(models, folder / "single" / "converted", "sft")
     command = [sys.executable, *TORCHRUN, "--nproc-per-node", "2", ROOT / "tests/parallel/two_ranks.py"]
     paths = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     command += [folder, json.dumps(models), *MODES]
@@ -36,7 +40,7 @@ def runs(models, tmp_path_factory):
 
 
 def gradient(folder, step):
-    """Adam's first moment is a tenth of the first gradient, and then its running mean."""
+    """By default Adam's first moment is a tenth of the first gradient, and then its running mean."""
     moments = load_file(folder / "checkpoints" / f"step-{step:06d}" / "optimizer.safetensors")
     return {name: 10 * value for name, value in moments.items() if name.endswith("/exp_avg")}
 
@@ -74,8 +78,23 @@ def test_bfloat16_keeps_float32_masters(runs, mode):
     ours, single = (runs / own / "bfloat16" for own in (mode, "single"))
     found, expected = (torch.cat([v.flatten() for _, v in sorted(gradient(own, 1).items())]) for own in (ours, single))
     assert (found - expected).norm() < 0.05 * expected.norm()
-    masters = load_file(ours / "checkpoints" / "step-000002" / "weights.safetensors").values()
-    assert any((own != own.bfloat16()).any() for own in masters)
+    masters = load_file(ours / "checkpoints/step-000002/weights.safetensors")
+    # The reference has just been refreshed, so it holds the very weights that the policy computes with.
+    policy = load_file(ours / "checkpoints/step-000002/reference.safetensors")
+    assert any((weight != masters[name].bfloat16()).any() for name, weight in policy.items())
+    assert all(torch.equal(weight, round_unbiased(masters[name], torch.bfloat16)) for name, weight in policy.items())
+
+
+def test_two_ranks_with_offloaded_8bit_moments_train_the_run_of_one(runs):
+    ours, single = runs / "ddp-offload" / "8-bit", runs / "single" / "8-bit"
+    assert any(moment.dtype == torch.uint8 for moment in read_weights(ours / "checkpoints/step-000002").values())
+    torch.testing.assert_close(read_weights(ours / "model"), read_weights(single / "model"), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("mode", CONVERTING)
+def test_sharded_ranks_go_on_from_8bit_moments(runs, mode):
+    found, expected = (gradient(runs / name / "converted", 2) for name in (mode, "single"))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -101,7 +120,6 @@ def test_ranks_get_about_as_many_tokens(seed):
         (2, [], "train.parallel is none"),
         (4, ["train.parallel=fsdp"], "at least 4"),
         (2, ["train.parallel=ddp", "rollout.engine=vllm", "rollout.tensor_parallel=2"], "lightrft serve"),
-        (1, ["train.offload=true"], "no effect unless"),
         (1, ["train.parallel=fsdp", "train.zero_stage=2"], "no effect unless"),
     ],
 )

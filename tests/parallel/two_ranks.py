@@ -17,6 +17,7 @@ from lightrft import ranks
 
 MODES = {  # ZeRO-3 is last, because it replaces torch's `linear` for good
     "ddp": "parallel=ddp",
+    "ddp-offload": "parallel=ddp offload=true",
     "fsdp": "parallel=fsdp",
     "fsdp-offload": "parallel=fsdp offload=true",
     "zero1": "parallel=deepspeed zero_stage=1",
@@ -31,13 +32,14 @@ AUDIO_AND_TEXT = [audio_rows(9)[8], TEXT]
 LORA = "model.lora.rank=2"
 ADAPTED, EVERYTHING = [LORA, "model.train=projector,language"], ["model.train=encoder,projector,language"]
 PPO = "algorithm={name: ppo, minibatches: 1, kl: {refresh_every: 1, target: 0.01, horizon: 8}}"
+ADAM = ["train.adam_betas=[0.8, 0.95]", "train.adam_epsilon=1e-6"]
 CASES = {
     "grpo, frozen encoder": ADAPTED,
     "grpo, adapters alone": [LORA],
     "grpo, projector alone": ["model.train=projector"],
     "grpo, trained encoder, audio beside an image": [LORA, *EVERYTHING],
     "ppo, frozen encoder": [*ADAPTED, PPO, "train.gradient_checkpointing=true"],
-    "ppo, trained encoder": [*EVERYTHING, PPO, "train.gradient_checkpointing=true"],
+    "ppo, trained encoder": [*EVERYTHING, PPO, "train.gradient_checkpointing=true", *ADAM],
     "a rank with nothing left": [*ADAPTED, "algorithm={filter: mixed, max_refills: 0, epochs: 2, kl: {stop_at: 1e-9}}"],
     "groups change ranks": [*ADAPTED, "rollout.prompts=6", "algorithm.minibatches=2", "train.lr=1e-5"],
     "one rank's gradient is not finite": ADAPTED,
@@ -46,12 +48,14 @@ CASES = {
     "bfloat16": [*ADAPTED, PPO, "model.dtype=bfloat16"],
 }
 RESUMED = "ppo, trained encoder"
+EIGHT_BIT = "train.optimizer=adamw_8bit"
+CONVERTING = ["fsdp", "zero2", "zero3"]  # the modes that are tested on a checkpoint with 8-bit moments
 
 
 def cases_of(mode):
     """Stages 1 and 2 differ from each other only in their gradients, and offload only in where they lie."""
     if "offload" in mode:
-        return [RESUMED]
+        return [RESUMED, "bfloat16"] if mode == "fsdp-offload" else [RESUMED]
     return [case for case in CASES if mode != "zero1" or case.startswith(("grpo", "ppo", "bfloat16"))]
 
 
@@ -71,7 +75,7 @@ def poisoned_once():
     return {"loss": loss}
 
 
-@mock.patch("lightrft.models.logprobs._CHUNK_LOGITS", 5 * 280)  # so that ranks differ in their calls of the head
+@mock.patch("lightrft.models.logprobs.CHUNK_LOGITS", 5 * 280)  # so that ranks differ in their calls of the head
 def run(models, out, case, *overrides):
     settings = ["train={steps: 2, lr: 1e-4, save_every: 1, max_grad_norm: null, micro_batch_tokens: 100}"]
     model, rows = models["audio"], AUDIO_AND_TEXT
@@ -106,6 +110,12 @@ if __name__ == "__main__":
         if ranks.rank() == 0:
             copy_first_step(folder / "single" / RESUMED, folder / mode / "resumed")
         run(models, folder / mode / "resumed", RESUMED, *keys)
+        if mode == "ddp-offload":
+            run(models, folder / mode / "8-bit", "sft", *keys, EIGHT_BIT)
+        if mode in CONVERTING:
+            if ranks.rank() == 0:
+                copy_first_step(folder / "single" / "8-bit", folder / mode / "converted")
+            run(models, folder / mode / "converted", "sft", *keys)
     # Dozens of DeepSpeed engines are alive by now, and their teardown is not what is compared.
     # tests/engines checks that a run on two ranks exits with 0.
     time.sleep(2)  # the other rank may still be reading from this one

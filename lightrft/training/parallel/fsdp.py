@@ -1,5 +1,6 @@
-"""PyTorch's FSDP2. The shards of what trains are float32, so they are the master weights."""
+"""PyTorch's FSDP2. Shards are in the run's dtype, and their master weights are sharded in the same way."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +13,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from lightrft import ranks
 from lightrft.config.train import TrainConfig
-from lightrft.training.optimizer import Optimizer
+from lightrft.models.rounding import round_unbiased
+from lightrft.models.shards import local
+from lightrft.training.optimizer import Optimizer, take_exact_values
 from lightrft.training.parallel.networks import (
     Networks,
     layers_of,
@@ -26,11 +29,14 @@ from lightrft.training.parallel.networks import (
 
 
 class FSDPOptimizer(Optimizer):
+    """Shards each decoder layer, and the rest of each network as one unit."""
+
     in_step = True
 
     def __init__(self, networks: Networks, settings: TrainConfig) -> None:
         policy = networks[""]
         is_gpu = policy.device.type == "cuda"
+        exact = take_exact_values(trained_weights(networks))  # sharding replaces the parameters
         shard = partial(
             fully_shard,
             mesh=init_device_mesh(policy.device.type, (ranks.count(),)),
@@ -40,20 +46,31 @@ class FSDPOptimizer(Optimizer):
         )
         for twins in zip(*map(layers_of, networks.values()), strict=True):
             for layer in twins:
-                read_in(layer.parameters(), policy, torch.float32)
+                read_in(layer.parameters(), policy)
                 shard(layer)
             _share_frozen(*twins)
         for network in networks.values():
             read_in_unsharded(network)
-            read_in(outer_weights(network), policy, torch.float32)
+            read_in(outer_weights(network), policy)
             shard(network, ignored_params=unsharded_weights(network))
             network.use_all_weights()
         _share_frozen(*networks.values())
         self.modules: list[Any] = [policy, *layers_of(policy)]
-        super().__init__(trained_weights(networks), settings, holds_shards=True)
+        weights = trained_weights(networks)
+        if is_gpu and settings.offload and policy.dtype != torch.float32:
+            # The hook that adds a gradient to its master comes next. FSDP2 may still be copying it to the host.
+            for weight in weights.values():
+                weight.register_post_accumulate_grad_hook(lambda _: torch.cuda.current_stream().synchronize())
+        super().__init__(weights, settings, holds_shards=True)
+        self.set_masters(exact)
 
     def backward(self, loss: Tensor) -> None:
         (loss * ranks.count()).backward()  # FSDP2 takes the mean over ranks
+
+    def _publish(self, weight: Tensor, master: Tensor) -> None:
+        if master is not weight:  # the rounding depends on each element's position in the full tensor
+            start = ranks.rank() * math.ceil(len(weight) / ranks.count()) * math.prod(weight.shape[1:])
+            local(weight).copy_(round_unbiased(local(master), weight.dtype, start))
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -68,6 +85,6 @@ class FSDPOptimizer(Optimizer):
 def _share_frozen(of_policy: torch.nn.Module, of_critic: torch.nn.Module | None = None) -> None:
     """Sharding gave the critic its own copy of the frozen base. Point it at the policy's again."""
     if of_critic:
-        frozen = {name for name, own in of_critic.named_parameters() if not own.requires_grad}
-        shards = {name: own.detach() for name, own in of_policy.named_parameters() if name in frozen}
+        frozen = {name for name, weight in of_critic.named_parameters() if not weight.requires_grad}
+        shards = {name: weight.detach() for name, weight in of_policy.named_parameters() if name in frozen}
         of_critic.load_state_dict(shards, strict=False, assign=True)

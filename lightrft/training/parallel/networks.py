@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
 from lightrft.models.names import DiskNames
@@ -19,7 +18,12 @@ Networks = dict[str, Network]  # by the prefix of their weights' names; the poli
 
 
 def trained_weights(networks: Networks) -> dict[str, Tensor]:
-    return {prefix + name: own for prefix, net in networks.items() for name, own in DiskNames(net).trained.items()}
+    """The weights that train, by their names in a checkpoint."""
+    return {
+        prefix + name: weight
+        for prefix, network in networks.items()
+        for name, weight in DiskNames(network).trained.items()
+    }
 
 
 def layers_of(network: Network) -> list[nn.Module]:
@@ -39,11 +43,10 @@ def outer_weights(network: Network) -> list[nn.Parameter]:
     return [weight for weight in network.parameters() if weight not in others]
 
 
-def read_in(weights: Iterable[Tensor], network: Network, trained_dtype: torch.dtype | None = None) -> None:
+def read_in(weights: Iterable[Tensor], network: Network) -> None:
     """Bring weights that are only mapped from their files to the device, a few at a time, to be sharded there."""
     for weight in weights:
-        value = weight.data.to(network.device, network.dtype, copy=True)
-        weight.data = value.to(trained_dtype) if weight.requires_grad else value
+        weight.data = weight.data.to(network.device, network.dtype, copy=True)
 
 
 def read_in_unsharded(network: Network) -> None:

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from lightrft import ranks
 from lightrft.config.train import TrainConfig
-from lightrft.models.shards import assign
-from lightrft.training.optimizer import ClippedAdamW, Named, Optimizer, T, prefix_of, require_same_shapes
+from lightrft.models.rounding import round_unbiased
+from lightrft.models.shards import assign, local
+from lightrft.training.adam_8bit import MOMENTS, State, moment_in_float32
+from lightrft.training.optimizer import ClippedAdamW, Named, Optimizer, T, prefix_of, take_exact_values
 from lightrft.training.parallel.networks import (
     Networks,
     layers_of,
@@ -26,7 +28,6 @@ from lightrft.training.parallel.networks import (
     without_hooks,
 )
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _BUCKET = 50_000_000  # elements
 
 
@@ -44,6 +45,8 @@ class _Root(nn.Module):
 
 
 class ZeroOptimizer(Optimizer):
+    """Hands the networks to a DeepSpeed engine, which runs their passes and sums their gradients."""
+
     in_step = True
 
     def __init__(self, networks: Networks, settings: TrainConfig) -> None:
@@ -60,7 +63,9 @@ class ZeroOptimizer(Optimizer):
             timeout=timedelta(seconds=settings.timeout)
         )
         self.deepspeed, self.weights, self.is_sharded = deepspeed, trained_weights(networks), settings.shards_weights
-        config = _config(settings, policy.dtype, policy.device, sum(own.numel() for own in self.weights.values()))
+        exact = take_exact_values(self.weights)
+        trained = sum(weight.numel() for weight in self.weights.values())
+        config = _config(settings, policy.dtype, policy.device, trained)
         root = self._partition(networks, config) if self.is_sharded else _Root(list(self.weights.values()), [])
         for network in networks.values():
             network.use_all_weights()
@@ -72,9 +77,10 @@ class ZeroOptimizer(Optimizer):
         self.counts = {}
         for prefix, flat in zip(networks, flats, strict=True):
             self.counts[prefix] = torch.zeros((), device=flat.device)
-            self.adam.state[flat] = {"step": self.counts[prefix]} | {key: torch.zeros_like(flat) for key in _MOMENTS}
+            self.adam.state[flat] = {"step": self.counts[prefix]} | {key: torch.zeros_like(flat) for key in MOMENTS}
         if not self.is_sharded:
             zero._lazy_init_hp_params_optimizer_state()
+        self.set_masters(exact)
 
     def _partition(self, networks: Networks, config: dict[str, Any]) -> _Root:
         policy = networks[""]
@@ -109,25 +115,35 @@ class ZeroOptimizer(Optimizer):
 
     def _update(self) -> None:
         self.engine.step()
+        # ZeRO has rounded each master to the nearest value, which drops small updates.
+        utils = self.deepspeed.utils
+        for weight in (weight for weight in self.weights.values() if weight.dtype != torch.float32):
+            if self.is_sharded:
+                master = utils.safe_get_local_fp32_param(weight)
+                local(weight).copy_(round_unbiased(master, weight.dtype, ranks.rank() * master.numel()))
+            else:
+                local(weight).copy_(round_unbiased(utils.safe_get_full_fp32_param(weight), weight.dtype))
 
     def stored_weights(self) -> Named:
-        return ((name, self.deepspeed.utils.safe_get_full_fp32_param(own)) for name, own in self.weights.items())
+        for name, weight in self.weights.items():
+            yield name, self.deepspeed.utils.safe_get_full_fp32_param(weight)
 
     def stored_moments(self) -> Named:
         for name, weight in self.weights.items():
             yield f"{name}/step", self.counts[prefix_of(name)]
-            for key in _MOMENTS:
+            for key in MOMENTS:
                 yield f"{name}/{key}", self.deepspeed.utils.safe_get_full_optimizer_state(weight, key)
 
-    def restore(self, masters: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
-        require_same_shapes(self.weights, masters)
-        for name, weight in self.weights.items():
-            assign(weight, masters[name])
-            self._set(weight, masters[name])
-            if f"{name}/step" in moments:
-                self.counts[prefix_of(name)].copy_(moments[f"{name}/step"])
-                for key in _MOMENTS:
-                    self._set(weight, moments[f"{name}/{key}"], key)
+    def set_masters(self, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            weight = self.weights[name]
+            assign(weight, round_unbiased(value, weight.dtype))
+            self._set(weight, value)
+
+    def _restore_state(self, name: str, saved: State) -> None:
+        self.counts[prefix_of(name)].copy_(saved["step"])
+        for moment in MOMENTS:
+            self._set(self.weights[name], moment_in_float32(saved, moment), moment)
 
     def _set(self, weight: Any, value: Tensor, moment: str | None = None) -> None:
         """A master weight, or with `moment` its state in Adam."""
