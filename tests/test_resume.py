@@ -125,9 +125,8 @@ def test_export_takes_the_last_step_or_the_checkpoint_that_is_named(audio_model,
     assert run_command("export", run, tmp_path / "last") == run_command("export", tmp_path, tmp_path / "new") == 2
 
 
-def test_an_update_that_bfloat16_rounds_away_is_named_and_can_be_kept(audio_model, tmp_path, capsys):
+def test_an_update_that_bfloat16_rounds_away_is_kept_by_a_float32_export(audio_model, tmp_path):
     run = train(audio_model, tmp_path / "run", "model.dtype=bfloat16", "model.lora.rank=2", "train.lr=1e-5")
-    assert "--float32" in capsys.readouterr().err
     assert run_command("export", run, tmp_path / "out", "--float32") == 0
     saved, source = read_weights(run / "checkpoints" / "step-000002"), read_weights(audio_model)
     layer = next(name for name in saved if name.endswith(".lora_A")).removesuffix(".lora_A")

@@ -97,6 +97,13 @@ def test_sharded_ranks_go_on_from_8bit_moments(runs, mode):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("mode", CONVERTING)
+def test_sharded_masters_begin_at_a_float32_adapters_exact_values(runs, mode):
+    found = load_file(runs / mode / "adapter/checkpoints/step-000001/weights.safetensors")
+    expected = load_file(runs / "single/grpo, adapters alone/checkpoints/step-000002/weights.safetensors")
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_checkpoint_loads_at_another_number_of_ranks(runs, models, tmp_path, mode):
     assert_same_run(runs / mode / "resumed", runs / "single" / RESUMED)

@@ -49,7 +49,7 @@ CASES = {
 }
 RESUMED = "ppo, trained encoder"
 EIGHT_BIT = "train.optimizer=adamw_8bit"
-CONVERTING = ["fsdp", "zero2", "zero3"]  # the modes that are tested on a checkpoint with 8-bit moments
+CONVERTING = ["fsdp", "zero2", "zero3"]  # the modes that are tested on 8-bit moments, and on a float32 adapter
 
 
 def cases_of(mode):
@@ -95,6 +95,12 @@ def run(models, out, case, *overrides):
     return lightrft.train(config, rows, [reward], eval_dataset=audio_rows(3) if evaluates else None, algorithm=parts)
 
 
+def run_from_adapter(models, folder, mode, *keys):
+    """One step at a rate of 0, in bfloat16, from the float32 adapter of an earlier run."""
+    start = [f"model.adapter={folder / 'single' / 'grpo, adapters alone' / 'adapter'}", "model.dtype=bfloat16"]
+    run(models, folder / mode / "adapter", "grpo, adapters alone", *start, "train.lr=0", "train.steps=1", *keys)
+
+
 def copy_first_step(source, out):
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("step-000002", "model"))
 
@@ -116,6 +122,7 @@ if __name__ == "__main__":
             if ranks.rank() == 0:
                 copy_first_step(folder / "single" / "8-bit", folder / mode / "converted")
             run(models, folder / mode / "converted", "sft", *keys)
+            run_from_adapter(models, folder, mode, *keys)
     # Dozens of DeepSpeed engines are alive by now, and their teardown is not what is compared.
     # tests/engines checks that a run on two ranks exits with 0.
     time.sleep(2)  # the other rank may still be reading from this one
