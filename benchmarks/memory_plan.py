@@ -136,7 +136,8 @@ def write_model(family: str, folder: Path, dtype: torch.dtype) -> None:
         (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }} {% endfor %}")
     (folder / "config.json").write_text(json.dumps(config))
     torch.manual_seed(0)
-    model = getattr(transformers, config["architectures"][0])(transformers.AutoConfig.from_pretrained(folder))
+    model_class = "Qwen2_5OmniThinkerForConditionalGeneration" if "Omni" in family else config["architectures"][0]
+    model = getattr(transformers, model_class)(transformers.AutoConfig.from_pretrained(folder))
     model.to(dtype).save_pretrained(folder)
 
 

@@ -1,9 +1,9 @@
 """`lightrft check`, its cache and its workers, and decoding ahead of the step."""
 
 import json
-import re
 import multiprocessing
 import os
+import re
 import threading
 import weakref
 from pathlib import Path
@@ -201,7 +201,7 @@ def test_memory_is_counted_from_the_config_of_a_real_model(rows, report, real_qw
     assert parts["gradients"] == pytest.approx(4 * language + 2 * embedding)
     assert parts["optimiser"] == pytest.approx(12 * language + 2 * embedding)
     assert not memory["fits"]
-    assert re.search(r"It fits with train\.offload=true \(.*116 GiB of host memory\), which changes no", report.text)
+    assert re.search(r"It fits with train\.offload=true \(.*116 GiB of host memory.*\), which changes no", report.text)
 
 
 def test_the_cache_spares_what_is_unchanged_and_hides_nothing(rows, report, decoded):

@@ -17,6 +17,7 @@ from lightrft.training.memory.budgets import make_plan
 from lightrft.training.memory.device import GIB, Device, named_gpu
 from lightrft.training.memory.phases import total
 from lightrft.training.memory.remedies import advice
+from lightrft.training.memory.shapes import _stack
 from lightrft.training.memory.workload import Lengths, Workload
 
 LORA = "model.lora.rank=16"
@@ -162,3 +163,11 @@ def test_train_uses_the_plans_budgets_and_resumes_with_them(audio_model, tmp_pat
     assert tight["budgets"]["micro_batch_tokens"] == Config.load(whole / "config.yaml").train.micro_batch_tokens < 1024
     run("resumed", "train.steps=1")
     assert_same_end(run("resumed")[0], whole)
+
+
+def test_a_model_whose_layers_differ_has_a_shape(test_data):
+    config = pytest.importorskip("transformers.models.gemma4").Gemma4Config.from_pretrained(
+        test_data / "models" / "gemma-4-E2B"
+    )
+    decoder = _stack(config.get_text_config(), "frozen")
+    assert (decoder.layers, decoder.width, decoder.kv_width) == (35, 1536, 256)

@@ -14,7 +14,7 @@ from lightrft.rollout.kv_cache import KVCache
 from lightrft.training.optimizer import Optimizer
 
 ROWS = [row | {"chosen": "a", "rejected": "b"} for row in audio_rows(4)]
-# Two micro-batches an update, a second epoch that reads the first one's log-probs, and a step too small to amplify noise.
+# Several micro-batches, an epsilon that keeps Adam from amplifying rounding, and an epoch that reads `old` again.
 SETTINGS = ["rollout.prompts=4", "train.micro_batch_tokens=200", "train.adam_epsilon=1e-3"]
 RL = ["algorithm.epochs=2", "algorithm.kl.coef=0.1", "eval.max_new_tokens=4"]
 

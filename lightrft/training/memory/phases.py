@@ -60,12 +60,13 @@ class Phases:
         earlier = 0.0 if is_only_one else state.gradients
         logits, chunks = self._logits(rows, scored)
         head = size * shape.head * shape.trains_head * bool(logits)  # its gradient, which each chunk adds to
-        is_added_later = not is_only_one or state.gradients == 0 or size < 4  # a gradient, before it joins the sum
-        arriving = size * shape.largest_trained * (is_added_later + (shape.is_tied and shape.trains_head))
+        # A weight's gradient exists in full before it is added to the sum, and twice if the head is the embedding.
+        becomes_the_sum = is_only_one and size == 4 and not state.offloads
+        arriving = size * shape.largest_trained * ((not becomes_the_sum) + (shape.is_tied and shape.trains_head))
         held = {"weights": state.gathered_for_a_pass(), "activations": kept}
-        loss = [  # a chunk's forward pass, and its backward pass
+        loss = [  # a chunk's forward pass, and its backward pass, where only the logits' gradient is left
             held | {"logits": logits, "gradients": earlier + head * (chunks > 1)},
-            held | {"logits": logits * size / 8, "gradients": earlier + head * min(chunks, 2)},
+            held | {"logits": logits * size / self._bytes_per_logit(), "gradients": earlier + head * min(chunks, 2)},
         ]
         backward = [  # in the last layer, in the first, and at the embedding
             held | {"activations": kept + working, "gradients": earlier + head * shape.is_tied},
@@ -153,12 +154,15 @@ class Phases:
             return 0.0, 0
         vocabulary, size = self.shape.vocabulary, self.size
         most = max(1, CHUNK_LOGITS // vocabulary)
-        # As the head gives them, in float32 if they were not, and as log-probs. An entropy bonus needs autograd's own.
-        per_logit = 24 if self.config.algorithm.entropy.coef else size + 4 * (size < 4) + 4
+        per_logit = self._bytes_per_logit()
         if self.shares_prompts:
             return min(scored, most) * vocabulary * per_logit, math.ceil(scored / most)
         kept = scored * (size if rows.completion > most else 4)  # the fallback keeps those of every sample
         return (kept + rows.completion * per_logit) * vocabulary, math.ceil(scored / rows.completion)
+
+    def _bytes_per_logit(self) -> int:
+        """As the head gives it, in float32 if it was not, and as a log-prob. An entropy bonus takes six buffers."""
+        return 24 if self.config.algorithm.entropy.coef else self.size + 4 * (self.size < 4) + 4
 
     def _encoder_activations(self, rows: Lengths, checkpointing: bool) -> float:
         """What the encoder and the projector keep of one prompt for the backward pass."""

@@ -24,11 +24,12 @@ def advice(plan: Plan, workload: Workload) -> str:
     shortest = _fewest(harmless + _other_keys(plan), plan, workload, fewer)
     answers = [(shortest, "which changes the result"), (exact, "which changes no result")]
     lines = [_line(*answer, effect) for answer, effect in answers if answer]
-    return "\n".join(lines) or "No few keys make it fit. It needs more memory, a smaller model or shorter rows."
+    hopeless = f"No change of up to {_MOST_KEYS} keys makes it fit. It needs a smaller model or shorter samples."
+    return "\n".join(lines) or hopeless
 
 
 def _line(keys: tuple[str, ...], plan: Plan, effect: str) -> str:
-    host = f", and {plan.host / GIB:.0f} GiB of host memory" if plan.host else ""
+    host = f", and {plan.host / GIB:.0f} GiB of host memory a process" if plan.host else ""
     return f"It fits with {' '.join(keys)} ({plan.peak / GIB:.3g} GiB{host}), {effect}."
 
 

@@ -98,7 +98,8 @@ def _count(weights: Iterable[Tensor]) -> int:
 
 def _first(config: Any, *names: str) -> int:
     """The value of the first of these names that the config has, or 0. A list holds a value for each layer."""
-    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    stored = vars(config)  # Gemma 4 refuses `getattr` for a size that some of its layers override
+    value = next(filter(None, (stored[name] if name in stored else getattr(config, name, None) for name in names)), 0)
     return int(max(value) if isinstance(value, list | tuple) else value)
 
 
