@@ -32,7 +32,7 @@ TOTAL_SECONDS = 570  # which leaves time to delete the models within 10 minutes
 PACKAGES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "numpy")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _TAIL_LINES, _LINE_LENGTH = 30, 400
-_PRELOADED = ("checks", "step_times", "lightrft.training.rl_command")
+_PRELOADED = ("checks", "step_times", "lightrft.training.rl_command", "peft.tuners.lora.bnb")
 _SKIPPED = 77  # a child's exit code
 
 
@@ -216,7 +216,8 @@ def run_checks(runner, device):
     if runner.device == "cpu" and sys.platform == "linux":
         # Imports take longer than a miniature check. On a GPU they may start CUDA, which does not survive a fork.
         for module in _PRELOADED:
-            importlib.import_module(module)
+            with suppress(Exception):  # a check that needs it will report this
+                importlib.import_module(module)
         runner.start_method = "fork"
 
     families = "Qwen2-Audio", "Qwen2.5-Omni", "Qwen2.5-VL", "Qwen3-VL", "SmolVLM", "text"
@@ -224,8 +225,9 @@ def run_checks(runner, device):
     small += [Check(f"Equality with transformers: {name}", "checks:equality", (name,)) for name in families]
     small += [Check(f"Resume: {name}", "checks:resume", (name,)) for name in ("LoRA", "offload", "nf4", "8-bit Adam")]
     small += [Check("nf4 against its dequantised weights", "checks:nf4")]
+    # It counts its own process's tensors, so it need not be alone.
+    small.insert(1, Check("Planned against measured memory", "checks:memory", seconds=180))
     runner.run(small, at_once=min(4, max(2, (os.cpu_count() or 1) // 2)))
-    runner.run([Check("Planned against measured memory", "checks:memory", seconds=100)])
     for workload in ("r1-aqa", "r1-aqa-long", "r1-aqa-long-tail"):
         runner.run([Check(f"Step time: {workload}", "step_times:compare", (workload,), seconds=200, needs_seconds=60)])
 
