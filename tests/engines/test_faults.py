@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import peft
 import psutil
@@ -13,7 +14,7 @@ import pytest
 import soundfile
 import torch
 import yaml
-from helpers import TORCHRUN, audio_rows, make_policy, noise, nudge, read_log, read_weights
+from helpers import TORCHRUN, audio_rows, make_policy, noise, nudge, prompts_for, read_log, read_weights
 from rig import (
     ENGINE,
     assert_ended,
@@ -30,6 +31,7 @@ from rig import (
 import lightrft
 from lightrft import RunError, UserError
 from lightrft.client import KEY_VARIABLE
+from lightrft.config.rollout import Sampling
 from lightrft.data.files import write_rows
 from lightrft.eval_command import run_eval
 from lightrft.rollout import make_engine
@@ -209,6 +211,20 @@ def test_an_adapter_with_mixed_ranks_and_scalings_and_one_that_does_not_fit(audi
         misplaced = {name.replace(".layers.0.", ".layers.7."): half for name, half in engine.adapter.tensors().items()}
         with pytest.raises(RunError, match=r"would ignore the adapter's .*layers\.7"):
             engine.load_adapter(misplaced)
+
+
+def test_a_request_that_a_run_abandoned_does_not_block_the_next_adapter(audio_model, config):
+    """SGLang unloads an adapter only when no request holds it."""
+    policy = nudge(make_policy(audio_model, lora={"rank": 2}))
+    with closing(make_engine(policy, config("rollout.timeout=60"))) as engine:
+        engine.sync()
+        [prompt] = prompts_for(policy.family, audio_rows(1))
+        request = engine.request(prompt, 0, Sampling(samples=8, max_new_tokens=60, temperature=1.0))
+        with pytest.raises(RunError, match="no answer"):
+            replace(engine.servers[0], timeout=0.1).call(engine.generate_path, request, tries=1)
+        nudge(policy)
+        engine.sync()
+        assert sampler_gap(policy, engine, audio_rows(1)) < 1e-3
 
 
 def test_a_refused_update_is_raised(audio_model, config):

@@ -42,7 +42,7 @@ def sglang_setup(
         "SGLANG_EXTERNAL_MODEL_PACKAGE": _HOOKS,
         "SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE": _HOOKS,
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/store",  # or it listens on every interface
-        MODEL_VARIABLE: config.model.model_dump_json(),
+        MODEL_VARIABLE: config.model.model_dump_json(include={"path", "processor"}),
     }
     if device.type == "cpu":
         arguments |= _ON_A_CPU
