@@ -3,12 +3,15 @@
 import os
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 from rig import ENGINE, engine_config, only_sglang, only_vllm
+from safetensors.torch import save_file
 
 from lightrft import UserError
 from lightrft.models.families import load_family
+from lightrft.rollout.adapter import configured_rank
 from lightrft.rollout.child import as_flags
 from lightrft.rollout.sglang.setup import sglang_colocated_setup, sglang_setup
 from lightrft.rollout.support import check_engine
@@ -127,3 +130,9 @@ def test_a_quantized_policy_is_refused(audio_model, tmp_path):
     config = engine_config(audio_model, tmp_path, "model.quantize=nf4", "model.lora.rank=2")
     with pytest.raises(UserError, match=rf"{ENGINE} would sample .* remove model\.quantize"):
         check_engine(config, load_family(config.model))
+
+
+def test_a_server_makes_room_for_the_largest_rank_of_model_adapter(audio_model, tmp_path):
+    peft.LoraConfig(r=4, rank_pattern={"q_proj": 24}, target_modules=["q_proj", "v_proj"]).save_pretrained(tmp_path)
+    save_file({}, tmp_path / "adapter_model.safetensors")
+    assert configured_rank(engine_config(audio_model, "unused", f"model.adapter={tmp_path}").model) == 24
