@@ -16,6 +16,7 @@ agent:
 # A new critic says 0.5 of every state. If the policy learnt from that, it would move away from all that it does.
 algorithm: {name: webrl, minibatches: 8, critic: {lr: 2.0e-4, warmup_steps: 1}}
 rollout: {prompts: 16, samples: 6, max_new_tokens: 12, temperature: 0.8}
-train: {steps: 10, lr: 4.0e-4, schedule: linear, save_every: 1}
+# The pages are short, which the memory plan cannot know beforehand.
+train: {steps: 10, lr: 4.0e-4, schedule: linear, save_every: 1, micro_batch_tokens: 4096, gradient_checkpointing: false}
 eval: {every: null, max_new_tokens: 12}
 output: runs/miniwob/webrl

@@ -12,7 +12,7 @@ from lightrft.training.memory.workload import Lengths, Workload
 
 _MICRO_BATCHES = (4096, 3072, 2048, 1536, 1024, 768, 512, 256)
 # A CPU gains no speed from large batches, and its memory is the whole machine's.
-_MODEST_CPU_BYTES = 2.5 * GIB
+_CPU_WORKING_BYTES, _CPU_KV_BYTES = 1.5 * GIB, 2.5 * GIB
 _SAMPLING_SHARE = 0.85  # of the free room: a cache that grows and shrinks leaves gaps in the allocator
 _CPU_ENGINE_KV_GB = 1.0
 
@@ -22,8 +22,14 @@ def make_plan(config: Config, workload: Workload, device: Device) -> Plan:
     planner = _Planner(config, workload, device)
     plans = [planner.plan(tokens, checkpointing) for tokens, checkpointing in planner.candidates()]
     fitting = [plan for plan in plans if plan.fits]
-    modest = [plan for plan in fitting if device.is_gpu or _working_bytes(plan) <= _MODEST_CPU_BYTES]
+    modest = [plan for plan in fitting if device.is_gpu or _is_modest(plan)]
     return modest[0] if modest else min(fitting or plans, key=lambda plan: (plan.peak, _working_bytes(plan)))
+
+
+def _is_modest(plan: Plan) -> bool:
+    """glibc keeps about as many freed bytes as a pass has in use, so a CPU needs room for those twice."""
+    working = _working_bytes(plan)
+    return working <= _CPU_WORKING_BYTES and plan.peak + working <= plan.device.usable
 
 
 def _working_bytes(plan: Plan) -> float:
@@ -96,7 +102,7 @@ class _Planner:
     def _kv_cache_gb(self, tokens: int) -> float:
         """The largest budget under which sampling stays within its share of the room, and at least one sample's."""
         room = _SAMPLING_SHARE * (self.device.usable - total(self.state.resident))
-        kv_bytes = room if self.device.is_gpu else min(room, _MODEST_CPU_BYTES)
+        kv_bytes = room if self.device.is_gpu else min(room, _CPU_KV_BYTES)
         while kv_bytes > self.one_sample and max(map(total, self._sampling(tokens, kv_bytes).values())) > room:
             kv_bytes *= 0.9
         return math.ceil(100 * max(kv_bytes, self.one_sample) / GIB) / 100

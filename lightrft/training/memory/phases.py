@@ -1,7 +1,7 @@
 """The bytes that each phase of a step holds at its worst moment. Phases never overlap, so the largest is the peak."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 
 from lightrft.config import Config
 from lightrft.config.rollout import Sampling
@@ -18,7 +18,7 @@ ENGINE_WORKING_BYTES, ENGINE_ASLEEP_BYTES = 2.5 * GIB, 1.0 * GIB
 
 def added(*several: Parts) -> Parts:
     """The sum of each part."""
-    sums: Parts = Counter()
+    sums: Parts = defaultdict(float)
     for parts in several:
         for name, count in parts.items():
             sums[name] += count

@@ -1,6 +1,6 @@
 """The bytes that follow from the weights alone: the networks, their gradients and the optimiser, sharded or not."""
 
-from collections import Counter
+from collections import defaultdict
 
 from lightrft.config import Config
 from lightrft.config.model import ModelConfig
@@ -24,8 +24,8 @@ class State:
         self.shards_weights = self.trains and config.train.shards_weights
         # ZeRO's stages: 1 shards the optimiser, 2 the gradients too, and 3, like FSDP2, the weights too.
         self.stage = {"fsdp": 3, "deepspeed": config.train.zero_stage}.get(config.train.parallel, 0)
-        self.resident: Parts = Counter()
-        self.host: Parts = Counter()
+        self.resident: Parts = defaultdict(float)
+        self.host: Parts = defaultdict(float)
         self.gradients = 0.0  # on the device, from an update's first backward pass to its optimiser step
 
         no_head = 0 if shape.is_tied else shape.head  # a reward model and a critic drop it
