@@ -149,6 +149,8 @@ def load_model(family: Family, seed: int, checkpointing: bool, mapped: bool) -> 
     settings = family.settings
     device, dtype = choose_hardware(settings)
     folder = model_folder(settings.path, weights=True)
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)  # or a library's temporary tensors open a context on GPU 0
     if mapped or settings.quantize:
         model = family.load(folder, dtype=stored_dtype(folder), device_map="cpu")
         select_trainable(family, model, settings, seed, dtype)
