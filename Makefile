@@ -40,7 +40,7 @@ test-wheel: install
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir $(WHEEL) .
 	$(BIN)/python -m pip install --quiet --no-deps --target $(WHEEL) $(WHEEL)/*.whl
 	cd $(WHEEL) && $(abspath $(BIN))/python -m pytest -k 'quickstart and audio or refreshed' \
-		$(abspath tests/test_quickstart.py tests/test_report.py)
+		$(abspath tests/commands/test_quickstart.py tests/report/test_report.py)
 
 test-parallel: install
 	$(BIN)/python -m pytest tests/parallel

@@ -15,7 +15,7 @@ from lightrft.models import attention
 from lightrft.models.families import load_family
 from lightrft.models.policy import Policy
 from lightrft.rollout import make_engine
-from lightrft.training.guards import GAP_BOUNDS
+from lightrft.rollout.gap import GAP_BOUNDS
 from lightrft.types import completions_of
 
 # Each changes a right mask [completion tokens, prompt + completion tokens], given the prompt's length.

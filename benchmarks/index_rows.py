@@ -20,7 +20,7 @@ import pyarrow.json
 import pyarrow.parquet
 
 from lightrft.config.data import DataConfig
-from lightrft.data.check import check_columns
+from lightrft.data.check.validate import check_columns
 from lightrft.data.dataset import Dataset, Reader
 
 ASK = "{} Please choose the answer from the following options: {}. Output the final answer in <answer> </answer>."

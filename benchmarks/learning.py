@@ -10,11 +10,11 @@ from statistics import fmean
 from typing import Any
 
 import lightrft
+from lightrft.commands.compose import compose_model
 from lightrft.config.algorithm import Name
 from lightrft.config.presets import PRESETS, SINGLE_TURN
-from lightrft.console import reported
-from lightrft.data.files import read_rows
-from lightrft.models.compose import compose_model
+from lightrft.data.sources.files import read_rows
+from lightrft.utils.console import reported
 
 ROOT = Path(__file__).parent.parent
 DIGITS = 4

@@ -21,7 +21,7 @@ import torch
 from random_model import SHAPES, write_random_model
 
 import lightrft
-from lightrft import ranks
+from lightrft.utils import distributed
 
 MODES = {
     "ddp": ["train.parallel=ddp"],
@@ -82,7 +82,7 @@ def peak_of(task: Callable[[], object]) -> float:
 
 def as_rank(model: str, out: str, mode: str) -> None:
     peak = peak_of(lambda: measure(model, out, 2, 0.5, MODES[mode]))
-    (Path(out) / f"peak-{ranks.rank()}.json").write_text(json.dumps(peak))
+    (Path(out) / f"peak-{distributed.rank()}.json").write_text(json.dumps(peak))
 
 
 def many_prompts(model: str, out: str) -> None:

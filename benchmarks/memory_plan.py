@@ -26,8 +26,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import lightrft
-from lightrft.console import quiet_libraries
 from lightrft.models.hardware import choose_hardware
+from lightrft.utils.console import quiet_libraries
 
 
 @dataclass(frozen=True)

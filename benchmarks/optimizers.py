@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import lightrft
-from lightrft.data.files import read_rows
+from lightrft.data.sources.files import read_rows
 from lightrft.training.optimizer import Optimizer
 
 MODES = {

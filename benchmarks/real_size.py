@@ -20,8 +20,8 @@ import transformers
 from random_7b import write_random_7b
 from safetensors.torch import load_file
 
-from lightrft.data.files import write_rows
-from lightrft.runs import read_environment, read_metrics
+from lightrft.data.sources.files import write_rows
+from lightrft.utils.run_files import read_environment, read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
 # glibc would keep freed blocks of up to 32 MiB, which would count as if they were in use.

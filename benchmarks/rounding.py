@@ -21,13 +21,13 @@ import lightrft
 from lightrft.config.model import ModelConfig
 from lightrft.config.rollout import Sampling
 from lightrft.data.dataset import Dataset
-from lightrft.models.export import changed_weights, merged
 from lightrft.models.families import load_family
+from lightrft.models.merge import changed_weights, merged
 from lightrft.models.policy import Policy
 from lightrft.models.rounding import round_unbiased
 from lightrft.rollout import make_engine
-from lightrft.training.checkpoint import list_checkpoints
-from lightrft.training.stored_weights import load_checkpoint
+from lightrft.runs.checkpoint import list_checkpoints
+from lightrft.runs.weights import load_checkpoint
 from lightrft.types import Group
 
 SETTINGS = {"lora": ["model.lora.rank=16", "train.lr=1e-5"], "full": ["train.lr=1e-6"]}

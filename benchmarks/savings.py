@@ -13,9 +13,9 @@ from unittest import mock
 from learning import learn, prepare
 
 from lightrft.algorithms.algorithm import Algorithm
-from lightrft.models import packing
+from lightrft.models.micro_batches import fed_tokens
 from lightrft.training.optimizer import Optimizer
-from lightrft.training.rl import RLTrainer
+from lightrft.training.rl import RLTrainer, Step
 from lightrft.training.stopwatch import Stopwatch
 from lightrft.types import Group
 
@@ -23,15 +23,15 @@ _EVERY = 8
 _STEP = Optimizer.step
 
 
-def _each_fed(pack: packing.Pack) -> tuple[packing.Pack, list[int]]:
+def _each_fed(micro_batch: list[Group]) -> tuple[list[Group], list[int]]:
     places, at = [], 0
-    for group in pack:
+    for group in micro_batch:
         at += len(group.prompt.token_ids)
         prompt_end = at - 1
-        for size in (len(packing.fed_tokens(own)) for own in group.completions):
+        for size in (len(fed_tokens(own)) for own in group.completions):
             places += [prompt_end, *range(at, at + size)]
             at += size
-    return pack, places
+    return micro_batch, places
 
 
 WITHOUT: dict[str, list[Any]] = {
@@ -44,22 +44,22 @@ WITHOUT: dict[str, list[Any]] = {
 
 @contextmanager
 def compared(seconds: dict[str, float]) -> Iterator[None]:
-    real = RLTrainer.learn
+    """Within it, every eighth step is also made and updated on without each shortcut, with no change to the weights."""
+    real = RLTrainer.make_experience
 
-    def learn_each_way(trainer: RLTrainer, step: int, sampled: list[Group], kept: list[Group], timed: Stopwatch) -> Any:
-        for name, patches in WITHOUT.items() if step % _EVERY == _EVERY // 2 else ():
+    def each_way(trainer: RLTrainer, step: Step, sampled: list[Group], kept: list[Group]) -> Any:
+        for name, patches in WITHOUT.items() if step.number % _EVERY == _EVERY // 2 else ():
             groups = [Group(group.prompt, list(map(copy, group.completions))) for group in kept]
-            for completion in (own for group in groups for own in group.completions):
-                completion.per_token = {}
-            with ExitStack() as held:
-                for patch in [*patches, mock.patch.object(Optimizer, "step", lambda own: _STEP(own, apply=False))]:
-                    held.enter_context(patch)
-                started = time.process_time()
-                real(trainer, step, groups, groups, Stopwatch(timed.device))
+            dry_run = mock.patch.object(Optimizer, "step", lambda optimizer: _STEP(optimizer, apply=False))
+            with ExitStack() as stack:
+                for patch in [*patches, dry_run]:
+                    stack.enter_context(patch)
+                started, trial = time.process_time(), Step(step.number, Stopwatch(step.timer.device))
+                trainer.update(trial, real(trainer, trial, groups, groups))
                 seconds[name] += time.process_time() - started
-        return real(trainer, step, sampled, kept, timed)
+        return real(trainer, step, sampled, kept)
 
-    with mock.patch.object(RLTrainer, "learn", learn_each_way):
+    with mock.patch.object(RLTrainer, "make_experience", each_way):
         yield
 
 

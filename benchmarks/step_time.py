@@ -19,7 +19,7 @@ from workloads import WORKLOADS, Workload, fresh_rows, reward
 
 import lightrft
 from lightrft.config.presets import resolve
-from lightrft.data.files import read_rows
+from lightrft.data.sources.files import read_rows
 from lightrft.models.families import load_family
 from lightrft.models.families.mel import token_count
 from lightrft.models.hardware import choose_hardware

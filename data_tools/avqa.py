@@ -5,8 +5,8 @@ from typing import Any
 
 from questions import Row, ask, convert_file, places_in
 
-from lightrft.console import reported
 from lightrft.errors import UserError
+from lightrft.utils.console import reported
 
 SUFFIXES = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".mp4")
 

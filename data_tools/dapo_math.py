@@ -7,9 +7,9 @@ from typing import Any
 
 from splits import read_split, splits_of
 
-from lightrft.console import reported, say, warn
-from lightrft.data.files import write_rows
+from lightrft.data.sources.files import write_rows
 from lightrft.errors import UserError
+from lightrft.utils.console import log, reported, warn
 
 INSTRUCTION = " Please reason step by step, and put your final answer within \\boxed{}."
 # DAPO's own instruction stands around each problem, and asks for another form of answer.
@@ -52,7 +52,7 @@ def main() -> None:
         warn(f"{repeats:,} of {len(pairs):,} rows repeat an earlier one. {fate}")
     kept = distinct if args.unique else pairs
     write_rows(args.out, [{"id": str(n), "prompt": text, "answer": answer} for n, (text, answer) in enumerate(kept, 1)])
-    say(f"Wrote {len(kept):,} rows to {args.out}")
+    log(f"Wrote {len(kept):,} rows to {args.out}")
 
 
 if __name__ == "__main__":

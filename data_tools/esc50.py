@@ -10,11 +10,11 @@ from typing import Any
 
 from questions import ask
 
-from lightrft.console import reported, say
-from lightrft.data.files import write_rows
+from lightrft.data.sources.files import write_rows
 from lightrft.errors import UserError
-from lightrft.folders import require_unused, written_aside
-from lightrft.textfile import read_text
+from lightrft.utils.console import log, reported
+from lightrft.utils.files import require_unused, written_aside
+from lightrft.utils.text import read_text
 
 QUESTION = "What is this sound?"
 
@@ -75,7 +75,7 @@ def main() -> None:
         for split in ("train", "test"):
             rows = questions([own for own in clips if (own["fold"] in held_out) == (split == "test")], labels, args)
             write_rows(folder / f"{split}.jsonl", rows)
-            say(f"Wrote {len(rows):,} rows to {args.out / split}.jsonl")
+            log(f"Wrote {len(rows):,} rows to {args.out / split}.jsonl")
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from typing import Any
 from PIL import Image
 from splits import convert_splits
 
-from lightrft.console import reported
 from lightrft.errors import UserError
+from lightrft.utils.console import reported
 
 INSTRUCTION = " Reason step by step inside <think> </think>, then give the final answer in \\boxed{}."
 

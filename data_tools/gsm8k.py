@@ -5,8 +5,8 @@ from typing import Any
 
 from splits import convert_splits
 
-from lightrft.console import reported
 from lightrft.errors import UserError
+from lightrft.utils.console import reported
 
 INSTRUCTION = " Please reason step by step, and put your final answer within \\boxed{}."
 

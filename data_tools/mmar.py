@@ -4,7 +4,7 @@ from functools import partial
 
 from questions import convert_file, places_in, with_prompt
 
-from lightrft.console import reported
+from lightrft.utils.console import reported
 
 if __name__ == "__main__":
     with reported():

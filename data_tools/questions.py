@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from lightrft.console import say, warn
-from lightrft.data.files import read_rows, write_rows
+from lightrft.data.sources.files import read_rows, write_rows
 from lightrft.errors import UserError
+from lightrft.utils.console import log, warn
 
 # From R1-AQA (Li et al., 2025). Without the space inside the tags, Qwen2-Audio starts to converge much more slowly.
 ASK = "{question} Please choose the answer from the following options: {choices}. "
@@ -72,4 +72,4 @@ def convert_file(
     write_rows(args.out, rows)
     if missing:
         warn("\n".join([f"{count}, and are left out:", *missing]))
-    say(f"Wrote {len(rows):,} rows to {args.out}")
+    log(f"Wrote {len(rows):,} rows to {args.out}")

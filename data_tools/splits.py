@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from lightrft.config.data import DataConfig
-from lightrft.console import say
-from lightrft.data.catalog import HELD_OUT, NoSplitError, open_source
-from lightrft.data.files import write_rows
-from lightrft.data.table import Table
+from lightrft.data.sources.catalog import HELD_OUT, NoSplitError, open_source
+from lightrft.data.sources.files import write_rows
+from lightrft.data.sources.table import Table
 from lightrft.errors import UserError
-from lightrft.folders import require_unused, written_aside
 from lightrft.models.source import download
+from lightrft.utils.console import log
+from lightrft.utils.files import require_unused, written_aside
 
 Row = dict[str, Any]
 
@@ -62,4 +62,4 @@ def convert_splits(
             rows = [convert(row, f"{split}-{number}", folder) for number, row in enumerate(found, 1)]
             write_rows(folder / f"{split}.jsonl", rows)
             counts.append(f"{len(rows):,} rows to {args.out / split}.jsonl")
-    say(f"Wrote {', '.join(counts)}")
+    log(f"Wrote {', '.join(counts)}")

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from lightrft.console import reported, warn
-from lightrft.data.audio import load_audio
-from lightrft.data.files import read_rows, write_rows
+from lightrft.data.media.audio import load_audio
+from lightrft.data.sources.files import read_rows, write_rows
 from lightrft.errors import UserError
-from lightrft.folders import make_folder
+from lightrft.utils.console import reported, warn
+from lightrft.utils.files import make_folder
 
 PROMPT = "Which digit?"
 HELD_OUT_TAKES = 2

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from lightrft.config import Config
-from lightrft.settings import all_keys, subsection
+from lightrft.config.section import all_keys, subsection
 
 HEAD = """\
 # Config keys

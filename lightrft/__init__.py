@@ -4,16 +4,58 @@ The names in `__all__` are the public API. Everything in the submodules is inter
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightrft.config import Config
 from lightrft.errors import RunError, UserError
 
-__all__ = ["Config", "RunError", "UserError", "reward_model", "sft", "train"]
+if TYPE_CHECKING:
+    from lightrft.commands.parts import (
+        ExperienceMaker,
+        PromptDataset,
+        generate,
+        load_audio,
+        load_policy,
+        make_loss,
+        make_optimizer,
+        make_scorer,
+    )
+    from lightrft.data.sources.files import read_rows, write_rows
+    from lightrft.types import Experience
+
+__all__ = [
+    "Config",
+    "Experience",
+    "ExperienceMaker",
+    "PromptDataset",
+    "RunError",
+    "UserError",
+    "evaluate",
+    "generate",
+    "load_audio",
+    "load_policy",
+    "make_loss",
+    "make_optimizer",
+    "make_scorer",
+    "read_rows",
+    "reward_model",
+    "sft",
+    "train",
+    "write_rows",
+]
 
 _Rows = Sequence[Mapping[str, Any]]
 _Reward = Callable[..., Any] | str
+_MODULES = {"Experience": "types", "read_rows": "data.sources.files", "write_rows": "data.sources.files"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import a part when it is first used, because torch takes seconds to import."""
+    if name not in __all__:
+        raise AttributeError(f"module 'lightrft' has no attribute {name!r}")
+    return getattr(import_module(f"lightrft.{_MODULES.get(name, 'commands.parts')}"), name)
 
 
 def train(
@@ -30,22 +72,40 @@ def train(
     A reward is a function `(completion, row) -> float` or a name; a mapping gives each a weight.
     `algorithm` replaces parts of the preset by functions, under the keys advantage, loss, aggregation, kl and filter.
     """
-    from lightrft.training.rl_command import run_rl  # torch takes seconds to import
+    from lightrft.commands.train import run_rl
 
     return run_rl(config, dataset, eval_dataset, rewards, algorithm)
 
 
 def sft(config: Config, dataset: _Rows | None = None, *, eval_dataset: _Rows | None = None) -> Path:
     """Fine-tune on each row's `completion`, last assistant turn or `answer`, and return the run folder."""
-    from lightrft.training.sft import ReplyTrainer
-    from lightrft.training.supervised import run_supervised
+    from lightrft.commands.supervised import run_supervised
+    from lightrft.training.sft import SFTObjective
 
-    return run_supervised(ReplyTrainer, config, dataset, eval_dataset)
+    return run_supervised(SFTObjective, config, dataset, eval_dataset)
 
 
 def reward_model(config: Config, dataset: _Rows | None = None, *, eval_dataset: _Rows | None = None) -> Path:
     """Train a scalar reward model on each row's `chosen` and `rejected` replies, and return the run folder."""
-    from lightrft.training.reward_model import PreferenceTrainer
-    from lightrft.training.supervised import run_supervised
+    from lightrft.commands.supervised import run_supervised
+    from lightrft.training.preferences import PreferenceObjective
 
-    return run_supervised(PreferenceTrainer, config, dataset, eval_dataset)
+    return run_supervised(PreferenceObjective, config, dataset, eval_dataset)
+
+
+def evaluate(
+    config: Config,
+    dataset: _Rows | None = None,
+    rewards: Sequence[_Reward] | Mapping[_Reward, float] | None = None,
+    *,
+    blind: bool = False,
+    by: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Score `model.path` as `lightrft eval` does, and return what it writes to results.json.
+
+    `dataset` and `rewards` replace `data.eval` and `rewards` of the config. `blind` also scores with the media blanked
+    and swapped, and `by` names columns to break the score down by.
+    """
+    from lightrft.commands.evaluate import run_eval
+
+    return run_eval(config, blind, list(by), dataset, rewards)

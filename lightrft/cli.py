@@ -8,7 +8,7 @@ import typer
 import lightrft
 from lightrft.config import Config
 from lightrft.config.report import PAGE_MB
-from lightrft.console import reported
+from lightrft.utils.console import reported
 
 app = typer.Typer(
     help="Reinforcement fine-tuning for audio- and vision-language models.",
@@ -29,7 +29,7 @@ def quickstart(
     out: Annotated[Path | None, typer.Option(help="Default: runs/quickstart-TASK.")] = None,
 ) -> None:
     """Teach a small real model a task by GRPO, in minutes on a laptop."""
-    from lightrft.quickstart import run_quickstart
+    from lightrft.commands.quickstart import run_quickstart
 
     run_quickstart(task, out or Path(f"runs/quickstart-{task}"))
 
@@ -44,7 +44,7 @@ def check(
 ) -> None:
     """Read all the data without loading weights, list every problem, and plan the memory."""
     settings = Config.load(config, overrides or ())
-    from lightrft.training.check_command import run_check
+    from lightrft.commands.check import run_check
 
     run_check(settings, as_json, gpu_gb, gpus)
 
@@ -76,7 +76,7 @@ def evaluate(
 ) -> None:
     """Score model.path on data.eval: a model, a PEFT adapter, a run folder or a checkpoint. Resumes."""
     settings = Config.load(config, overrides or ())
-    from lightrft.eval_command import run_eval
+    from lightrft.commands.evaluate import run_eval
 
     run_eval(settings, blind, by or [])
 
@@ -100,7 +100,7 @@ def compose(
     out: NewFolder,
 ) -> None:
     """Join a Whisper encoder and a chat LLM into a Qwen2-Audio checkpoint."""
-    from lightrft.models.compose import compose_model
+    from lightrft.commands.compose import compose_model
 
     compose_model(encoder, llm, out)
 
@@ -113,7 +113,7 @@ def export(
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, for PEFT, instead.")] = False,
 ) -> None:
     """Write a run's newest checkpoint as a model that stock transformers loads."""
-    from lightrft.training.export_run import export_run
+    from lightrft.commands.export import export_run
 
     export_run(run, out, float32, adapter)
 
@@ -139,7 +139,7 @@ def serve(
 ) -> None:
     """Start vLLM or SGLang for a config's model, as a server that rollout.url can name."""
     settings = Config.load(config, overrides or ())
-    from lightrft.rollout.serve import serve
+    from lightrft.commands.serve import serve
 
     serve(settings, host, port)
 

@@ -1,16 +1,19 @@
-"""The vocabulary of a run. A `Group` holds one `Prompt` and its `Completion`s from the data set to the loss."""
+"""The data of a run: a `Prompt`, its sampled `Completion`s in a `Group`, and each completion's `Experience`."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
+import torch
 from easydict import EasyDict
 from torch import Tensor
 
 Kind = Literal["audio", "image", "video"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 Message = dict[str, Any]  # {"role", "content": [{"type": "text", "text"} or {"type": Kind}]}
+Metrics = dict[str, Any]  # by the names that metrics.jsonl has
 
 
 @dataclass(eq=False)
@@ -29,22 +32,25 @@ class Media:
 
 @dataclass(eq=False)
 class Prompt:
+    """One row, ready for the model. `Family.build_prompt` makes it."""
+
     id: str
     row: dict[str, Any]  # what rewards see
     messages: list[Message]
     text: str  # after the chat template, with one placeholder for each item of media
     token_ids: list[int]  # with the placeholders expanded
-    media: list[Media]
-    inputs: EasyDict  # the model's other kwargs: audio_values, feature_attention_mask, pixel_values, grids
+    media: list[Media]  # raw, for vLLM and SGLang
+    model_kwargs: EasyDict  # the media's tensors: audio_values, feature_attention_mask, pixel_values, grids
     features: list[Tensor] | None = None  # a frozen encoder's output, kept for as long as the prompt lives
     index: int = -1  # its row in the data set, from which another rank can build it again
 
     def without_media(self) -> Self:
+        """A light copy, to send to other ranks."""
         media = [replace(item, data=np.empty(0), sound=None) for item in self.media]
-        return replace(self, row={}, media=media, inputs=EasyDict(), features=None)
+        return replace(self, row={}, media=media, model_kwargs=EasyDict(), features=None)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another rank has another device."""
+        """Another rank encodes the media for itself."""
         return vars(self) | {"features": None}
 
 
@@ -57,6 +63,8 @@ class Task(Prompt):
 
 @dataclass(eq=False)
 class Completion:
+    """One sampled reply, and later its rewards."""
+
     token_ids: list[int]  # as sampled, with the stop token if one came
     logprobs: list[float] = field(default_factory=list)  # the sampler's
     truncated: bool = False
@@ -64,12 +72,66 @@ class Completion:
     rewards: dict[str, float | None] = field(default_factory=dict)  # None where that reward failed
     reward: float | None = None  # their weighted sum; None if any failed
     advantage: float = 0.0  # the mean of its tokens', for the log
-    per_token: dict[str, Tensor] = field(default_factory=dict)  # what the loss needs, each [tokens] on the host
-    weight: float = 0.0  # of each of its tokens in its update's loss
     trains: bool = True  # false if it is only there for its state's value
 
 
+@dataclass(eq=False)
+class Group:
+    """A prompt and its completions: the unit of sampling, of advantages and of each forward pass."""
+
+    prompt: Prompt
+    completions: list[Completion]
+    rank: int = 0  # the process that holds its media and computes its gradient
+
+
+@dataclass(frozen=True, eq=False)
+class Experience:
+    """What the loss needs of one completion, or of several end to end. Each tensor but `lengths` is [tokens]."""
+
+    token_ids: Tensor
+    lengths: Tensor  # [completions]
+    rollout_logprobs: Tensor  # from the engine that sampled it
+    advantages: Tensor
+    loss_mask: Tensor  # 1 where the policy loss applies. The KL and entropy terms apply to every token
+    loss_weight: Tensor  # of each token in its update's loss, which is a weighted sum
+    old_logprobs: Tensor | None = None  # from the policy before this step's updates. None: it has not changed yet
+    old_entropy: Tensor | None = None  # from the same pass
+    ref_logprobs: Tensor | None = None  # with a KL term
+    values: Tensor | None = None  # with a critic: of the state before each token
+    returns: Tensor | None = None  # with a critic: its target
+
+    @classmethod
+    def from_completion(cls, completion: Completion, **scores: Tensor) -> Self:
+        """The experience before advantages: none yet, nothing masked, and no weight. `scores` are optional fields."""
+        count = len(completion.token_ids)
+        return cls(
+            token_ids=torch.tensor(completion.token_ids),
+            lengths=torch.tensor([count]),
+            rollout_logprobs=torch.tensor(completion.logprobs),
+            advantages=torch.zeros(count),
+            loss_mask=torch.ones(count),
+            loss_weight=torch.zeros(count),
+            **scores,
+        )
+
+    @classmethod
+    def cat(cls, experiences: Sequence[Self], device: torch.device | None = None) -> Self:
+        """Join experiences end to end, on `device`."""
+        joined = {}
+        for name in (column.name for column in fields(cls)):
+            tensors = [getattr(experience, name) for experience in experiences]
+            if all(tensor is not None for tensor in tensors):
+                joined[name] = torch.cat(tensors).to(device)
+        return cls(**joined)
+
+    def log_ratio(self, logprobs: Tensor) -> Tensor:
+        """log(policy / old policy), from the policy's present `logprobs`."""
+        return logprobs - (logprobs.detach() if self.old_logprobs is None else self.old_logprobs)
+
+
 class Turn(NamedTuple):
+    """One step of an agent's episode."""
+
     state: Prompt
     action: Completion
 
@@ -84,42 +146,42 @@ class Episode(Completion):
 
     @classmethod
     def of(cls, turns: list[Turn], reward: float | None) -> Self:
+        """An episode of these turns."""
         episode = cls([], reward=reward)
         for turn in turns:
             episode.add(turn)
         return episode
 
     def add(self, turn: Turn) -> None:
+        """Append a turn."""
         self.turns.append(turn)
         self.token_ids += turn.action.token_ids
         self.logprobs += turn.action.logprobs
-        self.text, self.truncated = turn.action.text, self.truncated or turn.action.truncated
-
-
-@dataclass(eq=False)
-class Group:
-    prompt: Prompt
-    completions: list[Completion]
-    rank: int = 0  # the process that holds its media and computes its gradient
+        self.text = turn.action.text
+        self.truncated = self.truncated or turn.action.truncated
 
 
 def completions_of(groups: list[Group]) -> list[Completion]:
+    """All the groups' completions, in order."""
     return [completion for group in groups for completion in group.completions]
 
 
 def episodes_of(groups: list[Group]) -> list[Episode]:
-    return [own for own in completions_of(groups) if isinstance(own, Episode)]
+    """Those of the groups' completions that are episodes."""
+    return [completion for completion in completions_of(groups) if isinstance(completion, Episode)]
 
 
 def actions_of(completion: Completion) -> list[Completion]:
+    """An episode's actions. Any other completion is its own one action."""
     return [turn.action for turn in completion.turns] if isinstance(completion, Episode) else [completion]
 
 
 def by_state(groups: list[Group]) -> list[Group]:
-    """What the model sees. A group of episodes becomes a group for each state, with the actions taken in it."""
+    """Regroup episodes as the model sees them: a group for each state, with the actions taken in it."""
     states: dict[Prompt, Group] = {}
     for group in groups:
-        for own in group.completions:
-            for state, action in own.turns if isinstance(own, Episode) else [(group.prompt, own)]:
+        for completion in group.completions:
+            turns = completion.turns if isinstance(completion, Episode) else [Turn(group.prompt, completion)]
+            for state, action in turns:
                 states.setdefault(state, Group(state, [], group.rank)).completions.append(action)
     return list(states.values())

@@ -92,7 +92,7 @@ def smolvlm(tmp_path_factory):
 @pytest.fixture
 def server(monkeypatch):
     """Set its `answer` to a function from a request's body to a reply, or to a status, a reply and headers."""
-    monkeypatch.setattr("lightrft.client._FIRST_PAUSE", 0.01)
+    monkeypatch.setattr("lightrft.utils.http._FIRST_PAUSE", 0.01)
     state = SimpleNamespace(requests=[])
 
     class Handler(BaseHTTPRequestHandler):

@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,17 +19,18 @@ from lightrft.algorithms.algorithm import Algorithm
 from lightrft.config.data import DataConfig
 from lightrft.config.model import ModelConfig
 from lightrft.config.rollout import Sampling
-from lightrft.data.check import check_columns, survey
+from lightrft.data.check.report import accept
+from lightrft.data.check.validate import check_columns, validate_rows
 from lightrft.data.dataset import Dataset
-from lightrft.data.findings import accept
 from lightrft.models.families import load_family
 from lightrft.models.names import DiskNames
 from lightrft.models.policy import Policy
 from lightrft.rollout import make_engine
+from lightrft.training.batches import MiniBatch
 from lightrft.training.learner import Learner
 from lightrft.training.optimizer import Optimizer
 from lightrft.training.update import accumulate_gradient
-from lightrft.types import Completion, Group, completions_of
+from lightrft.types import Completion, Experience, Group, completions_of
 
 ROOT = Path(__file__).parent.parent
 EVERYTHING = ["encoder", "projector", "language"]
@@ -99,20 +101,29 @@ def small_config(model, output, *overrides):
     return Config.load(settings, overrides)
 
 
-def policy_gradient(policy, groups, config, lengths=None):
+def experience_of(**columns):
+    """From lists of floats, by the names of its fields. What is left out is as for a completion before advantages."""
+    count = len(next(iter(columns.values())))
+    lengths = torch.tensor(columns.pop("lengths", [count]))
+    tensors = {name: torch.as_tensor(values).float() for name, values in columns.items()}
+    return replace(Experience.from_completion(Completion([0] * count, [0.0] * count)), lengths=lengths, **tensors)
+
+
+def policy_gradient(policy, groups, config, lengths=None, ref_logprobs=None):
     """Of completions that have their `advantage`, as a part of an update whose completions have `lengths`."""
-    algorithm, completions = Algorithm(config), completions_of(groups)
-    own = [len(completion.token_ids) for completion in completions]
-    weights = dict(zip(lengths or own, algorithm.weights(lengths or own), strict=True))
-    for completion, length in zip(completions, own, strict=True):
-        completion.weight, known = weights[length], completion.per_token
-        known |= {
-            "sampled": torch.tensor(completion.logprobs),
-            "advantages": torch.full([length], completion.advantage),
-        }
-        known.setdefault("reference", known["sampled"])
+    algorithm, experiences = Algorithm(config), {}
+    lengths = lengths or [len(completion.token_ids) for completion in completions_of(groups)]
+    weights = dict(zip(lengths, algorithm.loss_weights(lengths), strict=True))
+    for completion in completions_of(groups):
+        count = len(completion.token_ids)
+        experiences[completion] = experience_of(
+            rollout_logprobs=completion.logprobs,
+            ref_logprobs=ref_logprobs[completion] if ref_logprobs else completion.logprobs,
+            advantages=[completion.advantage] * count,
+            loss_weight=[weights[count]] * count,
+        )
     learner = Learner(policy, None, Optimizer(DiskNames(policy).trained, config.train))
-    return accumulate_gradient(learner, algorithm, groups, config)
+    return accumulate_gradient(learner, algorithm, MiniBatch(groups, experiences), config)
 
 
 @contextmanager
@@ -197,4 +208,4 @@ def run_script(script, *arguments, cwd, **variables):
 
 def check(dataset, row_check):
     check_columns(dataset)
-    accept(survey(dataset, row_check))
+    accept(validate_rows(dataset, row_check))

@@ -10,7 +10,7 @@ from typing import Any
 
 from miniwob_pages import MiniWoB
 
-from lightrft.data.files import write_rows
+from lightrft.data.sources.files import write_rows
 
 # Seeds of each page. Settings are chosen on validation, so that the test seeds stay unseen.
 SPLITS = {"train": range(1000), "validation": range(10_000, 10_040), "test": range(20_000, 20_100)}

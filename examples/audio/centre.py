@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from lightrft.config.data import DataConfig
 from lightrft.config.model import ModelConfig
-from lightrft.console import reported
 from lightrft.data.dataset import Dataset
 from lightrft.models.families import load_family
 from lightrft.models.policy import Policy
+from lightrft.utils.console import reported
 
 
 @torch.no_grad()

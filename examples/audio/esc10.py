@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from lightrft.console import reported
-from lightrft.data.audio import load_audio
-from lightrft.data.files import write_rows
-from lightrft.folders import make_folder
+from lightrft.data.media.audio import load_audio
+from lightrft.data.sources.files import write_rows
+from lightrft.utils.console import reported
+from lightrft.utils.files import make_folder
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "data_tools"))
 from esc50 import read_clips

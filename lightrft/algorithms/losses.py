@@ -1,6 +1,6 @@
-"""Per-token losses. A tensor is [tokens], the completions end to end with no padding, unless it is `lengths` [n].
+"""Per-token losses. Each tensor is [tokens]: a micro-batch's completions end to end, with no padding.
 
-A policy loss returns its values, and where its clip acted.
+A policy loss takes the policy's log-probs and an `Experience`. It returns the loss, and where its clip acted.
 """
 
 import math
@@ -9,16 +9,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightrft.types import Experience
+
 _LARGEST_LOG_RATIO = 20.0
 
 
-class Bounds(NamedTuple):
+class LossSettings(NamedTuple):
+    """The clip range and the other constants of the policy losses."""
+
     low: float = 0.2
     high: float = 0.2
     dual: float | None = None
-    drift_coef: float = 0.1
-    drift_cap: float = 2.0
-    beta: float = 0.1
+    drift_coef: float = 0.1  # CPGD's
+    drift_cap: float = 2.0  # CPGD's
+    beta: float = 0.1  # WebRL's
 
 
 def safe_exp(log_ratio: Tensor) -> Tensor:
@@ -27,45 +31,49 @@ def safe_exp(log_ratio: Tensor) -> Tensor:
     return bounded.exp() * (1 + log_ratio - bounded)
 
 
-def clip(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """PPO's `-min(ratio A, clip(ratio) A)`."""
-    return _clipped(safe_exp(logprobs - old), advantages, bounds)
+def clip(logprobs: Tensor, experience: Experience, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    """The clipped surrogate loss of PPO and GRPO: `-min(ratio A, clip(ratio) A)`."""
+    ratio = safe_exp(experience.log_ratio(logprobs))
+    return _clipped(ratio, experience.advantages, settings)
 
 
-def gspo(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """The same clip, on the geometric mean of a completion's ratios."""
-    return _clipped(safe_exp(_sequence_mean(logprobs - old, lengths)), advantages, bounds)
+def gspo(logprobs: Tensor, experience: Experience, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    """GSPO's loss: PPO's clip, on the geometric mean of a completion's ratios."""
+    ratio = safe_exp(_sequence_mean(experience.log_ratio(logprobs), experience.lengths))
+    return _clipped(ratio, experience.advantages, settings)
 
 
-def gmpo(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """The geometric mean of ratios that are each clipped first, in log space."""
-    bounded, clipped = _clipped_log(logprobs - old, advantages, -bounds.low, bounds.high)
-    return -advantages * safe_exp(_sequence_mean(bounded, lengths)), clipped
+def gmpo(logprobs: Tensor, experience: Experience, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    """GMPO's loss: the geometric mean of ratios that are each clipped first, in log space."""
+    advantages = experience.advantages
+    bounded, clipped = _clipped_log(experience.log_ratio(logprobs), advantages, -settings.low, settings.high)
+    return -advantages * safe_exp(_sequence_mean(bounded, experience.lengths)), clipped
 
 
-def cispo(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """The clipped ratio is only a weight, so every token keeps a gradient."""
-    ratio = safe_exp(logprobs.detach() - old)
-    weight = ratio.clamp(1 - bounds.low, 1 + bounds.high)
-    return -weight * advantages * logprobs, weight != ratio
+def cispo(logprobs: Tensor, experience: Experience, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    """CISPO's loss: the clipped ratio is only a weight, so every token keeps a gradient."""
+    ratio = safe_exp(experience.log_ratio(logprobs.detach()))
+    weight = ratio.clamp(1 - settings.low, 1 + settings.high)
+    return -weight * experience.advantages * logprobs, weight != ratio
 
 
-def cpgd(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """A clipped policy gradient with no ratio, and a pull towards the old policy."""
-    least = math.log1p(-bounds.low) if bounds.low < 1 else -math.inf
-    bounded, clipped = _clipped_log(logprobs - old, advantages, least, math.log1p(bounds.high))
-    drift = (safe_exp(logprobs.detach() - old) - 1).clamp(max=bounds.drift_cap) * logprobs
-    return -advantages * bounded + bounds.drift_coef * drift, clipped
+def cpgd(logprobs: Tensor, experience: Experience, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    """CPGD's loss: a clipped policy gradient with no ratio, and a pull towards the old policy."""
+    log_ratio, advantages = experience.log_ratio(logprobs), experience.advantages
+    least = math.log1p(-settings.low) if settings.low < 1 else -math.inf
+    bounded, clipped = _clipped_log(log_ratio, advantages, least, math.log1p(settings.high))
+    drift = (safe_exp(log_ratio.detach()) - 1).clamp(max=settings.drift_cap) * logprobs
+    return -advantages * bounded + settings.drift_coef * drift, clipped
 
 
-def webrl(logprobs: Tensor, old: Tensor, advantages: Tensor, lengths: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
-    """`(beta log ratio - A)^2` of a whole action, on each of its tokens. The old policy is the last phase's."""
-    log_ratio = _sums(logprobs - old, lengths).repeat_interleave(lengths)
-    return (bounds.beta * log_ratio - advantages).square(), torch.zeros_like(old)
+def webrl(logprobs: Tensor, experience: Experience, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    """WebRL's loss: `(beta log ratio - A)^2` of a whole action, on each of its tokens."""
+    log_ratio = _sums(experience.log_ratio(logprobs), experience.lengths).repeat_interleave(experience.lengths)
+    return (settings.beta * log_ratio - experience.advantages).square(), torch.zeros_like(logprobs)
 
 
-def _clipped(ratio: Tensor, advantages: Tensor, bounds: Bounds) -> tuple[Tensor, Tensor]:
-    raised, lowered = ratio.clamp(max=1 + bounds.high), ratio.clamp(1 - bounds.low, bounds.dual)
+def _clipped(ratio: Tensor, advantages: Tensor, settings: LossSettings) -> tuple[Tensor, Tensor]:
+    raised, lowered = ratio.clamp(max=1 + settings.high), ratio.clamp(1 - settings.low, settings.dual)
     bounded = torch.where(advantages > 0, raised, lowered)
     return -bounded * advantages, (bounded != ratio) & (advantages != 0)
 
@@ -81,19 +89,23 @@ def _sequence_mean(values: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _sums(values: Tensor, lengths: Tensor) -> Tensor:
-    return torch.stack([own.sum() for own in values.split(lengths.tolist())])
+    return torch.stack([completion.sum() for completion in values.split(lengths.tolist())])
 
 
-def value_loss(values: Tensor, old: Tensor, returns: Tensor, bound: float | None) -> Tensor:
-    """Half the squared error, or that of the value clipped near its old one where that is larger."""
-    bounded = values if bound is None else values.clamp(old - bound, old + bound)
+def value_loss(values: Tensor, experience: Experience, clip_range: float | None) -> Tensor:
+    """PPO's value loss: half the squared error, or that of the value clipped near its old one where that is larger."""
+    old, returns = experience.values, experience.returns
+    assert old is not None and returns is not None
+    bounded = values if clip_range is None else values.clamp(old - clip_range, old + clip_range)
     return torch.maximum((values - returns).square(), (bounded - returns).square()) / 2
 
 
-def outcome_loss(logits: Tensor, outcomes: Tensor, lengths: Tensor) -> Tensor:
-    """WebRL's critic: the cross-entropy of a state's value, which is that before its action's first token."""
-    of_states = logits[lengths.cumsum(0) - lengths].repeat_interleave(lengths)
-    return torch.nn.functional.binary_cross_entropy_with_logits(of_states, outcomes, reduction="none")
+def outcome_loss(logits: Tensor, experience: Experience) -> Tensor:
+    """WebRL's value loss: the cross-entropy of a state's value, which is that before its action's first token."""
+    lengths, outcomes = experience.lengths, experience.returns
+    assert outcomes is not None
+    state_logits = logits[lengths.cumsum(0) - lengths].repeat_interleave(lengths)
+    return torch.nn.functional.binary_cross_entropy_with_logits(state_logits, outcomes, reduction="none")
 
 
 def importance_weights(log_ratio: Tensor, lengths: Tensor, level: str, cap: float) -> Tensor:

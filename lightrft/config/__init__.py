@@ -14,8 +14,8 @@ from lightrft.config.model import ModelConfig
 from lightrft.config.report import ReportConfig
 from lightrft.config.rewards import RewardSettings
 from lightrft.config.rollout import RolloutConfig
+from lightrft.config.section import Section, apply_override, read_yaml, validate
 from lightrft.config.train import TrainConfig
-from lightrft.settings import Section, apply_override, read_yaml, validate
 
 
 class Config(Section):

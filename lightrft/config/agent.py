@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from lightrft.config.rewards import ChatConfig
-from lightrft.settings import Section, Share
+from lightrft.config.section import Section, Share
 
 
 class ReplayConfig(Section):

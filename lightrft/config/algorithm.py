@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lightrft.settings import Section, Share
+from lightrft.config.section import Section, Share
 
 Name = Literal[
     "grpo", "dr_grpo", "dapo", "gspo", "gmpo", "cispo", "cpgd", "rloo", "reinforce_pp", "reinforce_pp_baseline", "ppo",

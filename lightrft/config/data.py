@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from lightrft.settings import Section
+from lightrft.config.section import Section
 
 Column = Literal[
     "prompt", "audio", "image", "video", "start", "end", "answer", "choices", "completion", "chosen", "rejected", "id"

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from lightrft.settings import Section
+from lightrft.config.section import Section
 
 Part = Literal["encoder", "projector", "language"]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from lightrft.config import Config
 from lightrft.config.algorithm import AlgorithmConfig, Name
-from lightrft.console import warn
 from lightrft.errors import UserError
+from lightrft.utils.console import warn
 
 
 @dataclass(frozen=True)

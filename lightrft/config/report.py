@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat
 
-from lightrft.settings import Section
+from lightrft.config.section import Section
 
 PAGE_MB = 20.0
 

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lightrft.settings import Section, Url
+from lightrft.config.section import Section, Url
 
 
 class ServiceConfig(Section):

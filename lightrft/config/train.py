@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from lightrft.settings import Section
+from lightrft.config.section import Section
 
 
 class TrainConfig(Section):

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, get_args
 
 from lightrft.config.data import Column, DataConfig
-from lightrft.data.table import Cells
+from lightrft.data.sources.table import Cells
 from lightrft.errors import UserError
 from lightrft.types import KINDS
 

@@ -7,16 +7,14 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
-from easydict import EasyDict
-
 from lightrft.config.data import DataConfig
-from lightrft.data.audio import load_audio
-from lightrft.data.catalog import from_python, open_source
-from lightrft.data.image import load_image
+from lightrft.data.media.audio import load_audio
+from lightrft.data.media.image import load_image
+from lightrft.data.media.video import load_video
 from lightrft.data.order import mixed_rows_for_step, rows_for_step
 from lightrft.data.rows import Row, parse_row
-from lightrft.data.table import Lazy, Table
-from lightrft.data.video import load_video
+from lightrft.data.sources.catalog import from_python, open_source
+from lightrft.data.sources.table import Lazy, Table
 from lightrft.data.workers import Ahead
 from lightrft.errors import UserError
 from lightrft.types import Kind, Media, Message, Prompt
@@ -33,7 +31,10 @@ class Reader(Protocol):
     frame_pixels: int
     tokenizer: Any
 
-    def prepare(self, messages: list[Message], media: list[Media]) -> tuple[str, list[int], EasyDict]: ...
+    def build_prompt(
+        self, row_id: str, row: dict[str, Any], messages: list[Message], media: list[Media], index: int = -1
+    ) -> Prompt:
+        """See `Family.build_prompt`."""
 
 
 def source_names(source: Any, settings: DataConfig) -> list[str]:
@@ -114,8 +115,7 @@ class Dataset:
         return row, [decode(*item, self.place(index)[0].base, self.reader, self.settings) for item in row.media]
 
     def _prepared(self, index: int, row: Row, media: list[Media]) -> Prompt:
-        text, token_ids, inputs = self.reader.prepare(row.messages, media)
-        return Prompt(row.name(index), row.fields, row.messages, text, token_ids, media, inputs, index=index)
+        return self.reader.build_prompt(row.name(index), row.fields, row.messages, media, index)
 
 
 def decode(kind: Kind, source: Any, base: Path, reader: Reader, settings: DataConfig) -> Media:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightrft.config.data import DataConfig
 from lightrft.data.columns import SPAN, fill_template, find_columns, named_fields
-from lightrft.data.segments import cut
+from lightrft.data.media.segments import cut
 from lightrft.errors import UserError
 from lightrft.types import KINDS, Kind, Message
 

@@ -10,13 +10,13 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from lightrft.console import say, warn
-from lightrft.data.files import read_rows
+from lightrft.data.sources.files import read_rows
 from lightrft.errors import UserError, suggestion
 from lightrft.evaluation.statistics import share_interval
 from lightrft.evaluation.tables import grouped, show_table, with_interval
 from lightrft.rewards.answers import final_answer, normalize
 from lightrft.rewards.choice import chosen_option, options_of
+from lightrft.utils.console import log, warn
 
 # The keys of a prediction, the current one first, and the columns that the official script breaks its score down by.
 _BENCHMARKS = {
@@ -112,7 +112,7 @@ def show_score(path: Path, benchmark: str, as_json: bool) -> None:
             f"{missing:,} rows have no prediction and are left out, as officially. As wrong ones they give {whole:.1%}."
         )
     if as_json:
-        return say(json.dumps(result))
+        return log(json.dumps(result))
 
     def line(name: str, own: Mapping[str, Any]) -> list[str]:
         return [name, str(own["correct"]), str(own["total"]), with_interval(own, "accuracy")]

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightrft.console import warn
+from lightrft.data.check.report import ValidationReport
 from lightrft.data.dataset import Dataset
-from lightrft.data.findings import Findings
 from lightrft.errors import UserError
 from lightrft.types import Media, Prompt
+from lightrft.utils.console import warn
 
 STATES = ("intact", "blank", "swapped")
 MediaKey = tuple[tuple[str, ...], int]  # a row's kinds of media in order, and a digest of their content
 
 
-def media_keys(found: Findings) -> dict[int, MediaKey]:
+def media_keys(found: ValidationReport) -> dict[int, MediaKey]:
     digests = zip(found.usable.tolist(), found.records["media"].tolist(), strict=True)
     return {row: (tuple(kind for kind, _ in found.dataset.row(row).media), digest) for row, digest in digests}
 
@@ -46,7 +46,7 @@ def prompts_with(
         is_swapped = state == "swapped" and prompt.index in donors
         media = dataset.prompt(donors[prompt.index]).media if is_swapped else [_blank(item) for item in prompt.media]
         text, token_ids, inputs = dataset.reader.prepare(prompt.messages, media)
-        return replace(prompt, text=text, token_ids=token_ids, media=media, inputs=inputs)
+        return replace(prompt, text=text, token_ids=token_ids, media=media, model_kwargs=inputs)
 
     return [prompt if state == "intact" else changed(prompt) for prompt in dataset.prompts(rows, upcoming)]
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightrft import ranks
 from lightrft.errors import UserError, differences
 from lightrft.evaluation.results import Record
-from lightrft.folders import flush, lock_folder, replacing, writing
+from lightrft.utils import distributed
+from lightrft.utils.files import flush, lock_folder, replacing, writing
 
 _COMFORT = "The same command goes on from here."
 
@@ -27,7 +27,7 @@ class EvalFolder:
     def claimed(self) -> Iterator[list[Record]]:
         """Yields the records that are there already."""
         with ExitStack() as held:
-            records = ranks.first_does(lambda: self._claim(held))
+            records = distributed.run_on_rank0(lambda: self._claim(held))
             self.write("evaluation.json", self.identity)
             yield records
 
@@ -58,7 +58,7 @@ class EvalFolder:
                     file.writelines(json.dumps(record) + "\n" for record in records)
                 flush(self.answers)
 
-        ranks.first_does(add)
+        distributed.run_on_rank0(add)
 
     def write(self, name: str, content: Any) -> None:
         """In ASCII, because the benchmarks' scripts open files in the machine's own encoding."""
@@ -67,4 +67,4 @@ class EvalFolder:
             with writing(self.path / name, _COMFORT), replacing(self.path / name) as file:
                 file.write(json.dumps(content, indent=2).encode() + b"\n")
 
-        ranks.first_does(replace)
+        distributed.run_on_rank0(replace)

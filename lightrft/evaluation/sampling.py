@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from lightrft import ranks
 from lightrft.config import Config
 from lightrft.data.dataset import Dataset
 from lightrft.data.order import derive_seed
@@ -13,11 +12,12 @@ from lightrft.models.policy import Policy
 from lightrft.rewards.scoring import Rewards
 from lightrft.rollout import Engine, add_text
 from lightrft.types import Completion, Group, Prompt, Turn, episodes_of
+from lightrft.utils import distributed
 
 
 def batches_of(rows: Sequence[int], config: Config) -> list[list[int]]:
     """Each gives a rank as many samples as a training step has."""
-    size = ranks.count() * max(1, config.rollout.prompts * config.rollout.samples // config.eval.samples)
+    size = distributed.world_size() * max(1, config.rollout.prompts * config.rollout.samples // config.eval.samples)
     return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
@@ -37,12 +37,12 @@ def evaluate(
 ) -> tuple[dict[str, float | None], list[dict[str, Any]]]:
     """The metrics, and a record of each row's answers."""
     own = []
-    for batch, upcoming in pairwise([*map(ranks.own, batches_of(dataset.usable, config)), []]):
+    for batch, upcoming in pairwise([*map(distributed.local_share, batches_of(dataset.usable, config)), []]):
         groups = answer(dataset.prompts(batch, upcoming), engine, policy, rewards, config)
         for episode in episodes_of(groups):
             episode.turns = [Turn(state.without_media(), action) for state, action in episode.turns]
         own += [(group.prompt.id, group.completions) for group in groups]
-    rows = ranks.joined(own)
+    rows = distributed.join_shares(own)
     records = [
         {"id": name, "completions": [{"text": own.text, "rewards": own.rewards} for own in completions]}
         for name, completions in rows

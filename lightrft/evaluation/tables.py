@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from typing import Any, TypeVar
 
-from lightrft.console import printable, say
+from lightrft.utils.console import log, printable
 
 T = TypeVar("T")
 
@@ -35,4 +35,4 @@ def show_table(lines: list[list[str]]) -> None:
     lines = [[printable(cell).replace("\n", " ") for cell in line] for line in lines]
     widths = [max(map(len, column)) + 3 for column in zip_longest(*lines, fillvalue="")]
     for line in lines:
-        say("".join(map(str.ljust, line, widths)).rstrip())
+        log("".join(map(str.ljust, line, widths)).rstrip())

@@ -10,12 +10,12 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from lightrft.config.model import ModelConfig
-from lightrft.console import warn
 from lightrft.errors import UserError
 from lightrft.models.families.base import Family, Model
 from lightrft.models.names import layers_by_spelling
 from lightrft.models.rounding import round_unbiased
 from lightrft.models.source import download, model_folder, source_name, weights_fingerprint
+from lightrft.utils.console import warn
 
 PEFT_PREFIX = "base_model.model."
 _REMEDY = "Merge it into its model with PEFT, and name that folder in model.path."

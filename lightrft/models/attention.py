@@ -31,7 +31,7 @@ def _attention(
 AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
-class PackLayout:
+class MicroBatchLayout:
     """Tokens lie as [prompt, completion 1, ..., completion n] for one prompt after another.
 
     They are attended in blocks: a prompt, a run of its short completions under one small mask, or a long

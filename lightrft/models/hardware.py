@@ -6,8 +6,8 @@ from functools import cache
 import torch
 
 from lightrft.config.model import ModelConfig
-from lightrft.console import warn
 from lightrft.errors import UserError
+from lightrft.utils.console import warn
 
 _FIRST_WITH_BFLOAT16 = 8  # Ampere's compute capability
 

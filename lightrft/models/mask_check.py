@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lightrft.errors import RunError
-from lightrft.models.attention import PackLayout
+from lightrft.models.attention import MicroBatchLayout
 
 _GROUPS = [(3, [2, 3]), (2, [4])]  # each prompt's length and its completions': one block of several, and one alone
 _TOLERANCE = 0.03  # rounding gives under 0.01, and one wrong key over 0.1
@@ -32,7 +32,7 @@ def check_attention_mask(text_config: Any, device: torch.device, dtype: torch.dt
     expected = torch.stack([values[keys].float().mean(0) for keys in visible])  # equal keys give equal weights
     values = values.to(device)[None, None]
     zeros = torch.zeros_like(values)
-    found = PackLayout(_GROUPS, device).attend(0, zeros, zeros, values, 1.0)[0, 0].float().cpu()
+    found = MicroBatchLayout(_GROUPS, device).attend(0, zeros, zeros, values, 1.0)[0, 0].float().cpu()
     if not (found - expected).abs().max() < _TOLERANCE:
         raise RunError(
             f"Attention over shared prompts applies a wrong mask on {device} with torch {torch.__version__}. "

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
-from lightrft.console import say
 from lightrft.errors import UserError
-from lightrft.models.attention import IMPLEMENTATION, Layout, PackLayout
+from lightrft.models.attention import IMPLEMENTATION, Layout, MicroBatchLayout
 from lightrft.models.encoder_cache import EncoderCache
 from lightrft.models.families.base import Family, Item, Model
 from lightrft.models.hardware import choose_hardware
 from lightrft.models.linear import lacks_bfloat16_products, upcast_linear_layers
 from lightrft.models.mask_check import check_attention_mask
-from lightrft.models.packing import Pack, fed_tokens, lay_out
+from lightrft.models.micro_batches import fed_tokens, lay_out
 from lightrft.models.quantize import quantize_decoder
 from lightrft.models.source import model_folder, stored_dtype
 from lightrft.models.trainable import disable_dropout, select_trainable
-from lightrft.types import Completion, Prompt
+from lightrft.types import Completion, Group, Prompt
+from lightrft.utils.console import log
 
 
 class Network(nn.Module):
@@ -49,33 +49,33 @@ class Network(nn.Module):
         """
         self._always_used = [module for part in self.family.media_parts(self.model).values() for module in part]
 
-    def _nothing(self) -> Tensor | float:
+    def _zero_from_media_weights(self) -> Tensor | float:
         if self._always_used is None or not torch.is_grad_enabled():
             return 0.0
         weights = (weight for module in self._always_used for weight in module.parameters() if weight.requires_grad)
         # It wants a gradient even if they are frozen: ZeRO-3 frees a layer too soon whose input needs none.
         return 0.0 * sum((weight.sum() for weight in weights), torch.zeros((), device=self.device, requires_grad=True))
 
-    def read(self, pack: Pack) -> tuple[Tensor, Tensor]:
+    def read(self, micro_batch: list[Group]) -> tuple[Tensor, Tensor]:
         """The decoder's output [rows, hidden], and the row [tokens] from which each completion token follows."""
-        fed, places = lay_out(pack)
+        fed, places = lay_out(micro_batch)
         lengths = [(len(g.prompt.token_ids), [len(fed_tokens(c)) for c in g.completions]) for g in fed]
-        return self.hidden_states(fed, PackLayout(lengths, self.device)), self._tensor(places)
+        return self.hidden_states(fed, MicroBatchLayout(lengths, self.device)), self._tensor(places)
 
-    def read_alone(self, prompt: Prompt, completion: Completion) -> Tensor:
+    def read_sample(self, prompt: Prompt, completion: Completion) -> Tensor:
         """The plain path: what the stock model's head gives [tokens, width] before each token of one completion."""
-        inputs, count = self.stock_inputs(prompt, fed_tokens(completion)), len(completion.token_ids)
+        inputs, count = self.hf_inputs(prompt, fed_tokens(completion)), len(completion.token_ids)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = count
-        logits: Tensor = self._nothing() + self.model(**inputs, use_cache=False).logits[0, -count:]
+        logits: Tensor = self._zero_from_media_weights() + self.model(**inputs, use_cache=False).logits[0, -count:]
         return logits
 
-    def hidden_states(self, pack: Pack, layout: Layout) -> Tensor:
+    def hidden_states(self, micro_batch: list[Group], layout: Layout) -> Tensor:
         """The decoder's output [tokens, hidden] over the whole pack."""
-        nothing = self._nothing()
+        nothing = self._zero_from_media_weights()
         ids: list[int] = []
         positions, places, rows = [], [], []
-        for group in pack:
+        for group in micro_batch:
             for place, embedded in self._embed_media(group.prompt):
                 places.append(place + len(ids))
                 rows.append(embedded)
@@ -126,9 +126,9 @@ class Network(nn.Module):
         # They stay in host memory: a step's or an evaluation's prompts together would fill a small GPU.
         return [features.to(self.device) for features in prompt.features]
 
-    def stock_inputs(self, prompt: Prompt, more: list[int]) -> dict[str, Any]:
+    def hf_inputs(self, prompt: Prompt, more: list[int]) -> dict[str, Any]:
         """Kwargs of the stock model for one prompt followed by `more` tokens."""
-        inputs = self.family.stock_inputs(prompt)
+        inputs = self.family.hf_inputs(prompt)
         for name, value in inputs.items():
             if isinstance(value, Tensor):
                 value = nn.functional.pad(value, (0, len(more))) if name.endswith("token_type_ids") else value
@@ -167,7 +167,7 @@ def load_model(family: Family, seed: int, checkpointing: bool, mapped: bool) -> 
         _enable_checkpointing(model)
     model.train(checkpointing)
     if settings.share_prompts and (obstacle := family.why_not_shared()):
-        say(f"{settings.path} takes the plain path, one stock forward per sample: {obstacle}.")
+        log(f"{settings.path} takes the plain path, one stock forward per sample: {obstacle}.")
     elif settings.share_prompts:
         check_attention_mask(family.text_config, device, dtype)
         family.decoder(model).set_attn_implementation(IMPLEMENTATION)

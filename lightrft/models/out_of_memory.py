@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import torch
 
-from lightrft.console import warn
-from lightrft.models.packing import make_packs, size_of
+from lightrft.models.micro_batches import make_micro_batches, size_of
 from lightrft.types import Group
+from lightrft.utils.console import warn
 
 T = TypeVar("T")
 # The CPU's allocator, and the libraries that allocate past torch's own, raise plain RuntimeErrors.
@@ -42,7 +42,7 @@ def retrying(attempt: Callable[[], T], shrink: Callable[[], str | None]) -> T:
 
 def smaller_micro_batch(groups: list[Group], budget: int) -> int | None:
     """Half the tokens of the largest micro-batch under `budget`, or None if the longest sample alone is as large."""
-    largest = max((sum(map(size_of, pack)) for pack in make_packs(groups, budget)), default=0)
+    largest = max((sum(map(size_of, micro_batch)) for micro_batch in make_micro_batches(groups, budget)), default=0)
     samples = (Group(group.prompt, [completion]) for group in groups for completion in group.completions)
     longest = max(map(size_of, samples), default=0)
     return max(largest // 2, longest) if largest > longest else None

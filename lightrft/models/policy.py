@@ -8,8 +8,7 @@ from torch import nn
 from lightrft.models.families.base import Family, Model
 from lightrft.models.logprobs import Scores, score_tokens
 from lightrft.models.network import Network, load_model
-from lightrft.models.packing import Pack
-from lightrft.types import completions_of
+from lightrft.types import Group, completions_of
 
 
 class Policy(Network):
@@ -21,16 +20,18 @@ class Policy(Network):
     def head(self) -> Model:
         return self.model.get_output_embeddings()
 
-    def forward(self, pack: Pack, temperature: float = 1.0, entropy_gradient: bool = False) -> Scores:
+    def forward(self, micro_batch: list[Group], temperature: float = 1.0, entropy_gradient: bool = False) -> Scores:
         """The scores of all the pack's completion tokens, in order."""
         score = partial(score_tokens, temperature=temperature, banned=self.banned, entropy_gradient=entropy_gradient)
         if self.shares:
-            tokens = self._tensor([token for completion in completions_of(pack) for token in completion.token_ids])
-            return score(self.head, *self.read(pack), tokens, vocabulary=self.head.out_features)
+            tokens = self._tensor(
+                [token for completion in completions_of(micro_batch) for token in completion.token_ids]
+            )
+            return score(self.head, *self.read(micro_batch), tokens, vocabulary=self.head.out_features)
         scores = []
-        for group in pack:
+        for group in micro_batch:
             for completion in group.completions:
-                logits, tokens = self.read_alone(group.prompt, completion), self._tensor(completion.token_ids)
+                logits, tokens = self.read_sample(group.prompt, completion), self._tensor(completion.token_ids)
                 places = torch.arange(len(tokens), device=self.device)
                 scores.append(score(nn.Identity(), logits, places, tokens, vocabulary=logits.shape[1]))
         return Scores(*(torch.cat(column) for column in zip(*scores, strict=True)))

@@ -11,9 +11,8 @@ from lightrft.models.adapter import adapter_folder
 from lightrft.models.encoder_cache import EncoderCache
 from lightrft.models.families.base import Family, Model
 from lightrft.models.network import Network, load_model
-from lightrft.models.packing import Pack
-from lightrft.models.shards import whole
-from lightrft.types import Completion, Prompt
+from lightrft.models.shards import full_tensor
+from lightrft.types import Completion, Group, Prompt
 
 HEAD_FILE = "reward_head.safetensors"
 
@@ -54,15 +53,15 @@ class Scorer(Network):
 
     def head_tensors(self) -> dict[str, Tensor]:
         """The content of `HEAD_FILE`. Every rank must ask together."""
-        return {name: whole(weight).to("cpu", copy=True) for name, weight in self.scalar.named_parameters()}
+        return {name: full_tensor(weight).to("cpu", copy=True) for name, weight in self.scalar.named_parameters()}
 
-    def forward(self, pack: Pack) -> Tensor:
+    def forward(self, micro_batch: list[Group]) -> Tensor:
         """The value [tokens] of the state before each of the pack's completion tokens, in float32."""
         if self.shares:
-            hidden, places = self.read(pack)
+            hidden, places = self.read(micro_batch)
             hidden = hidden[places]
         else:
-            hidden = torch.cat([self.read_alone(g.prompt, c) for g in pack for c in g.completions])
+            hidden = torch.cat([self.read_sample(g.prompt, c) for g in micro_batch for c in g.completions])
         return F.linear(hidden.float(), self.scalar.weight.float(), self.scalar.bias.float())[:, 0].clone()
 
 

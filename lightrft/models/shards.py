@@ -31,10 +31,10 @@ def master_value(weight: Any) -> Tensor:
 
         master: Tensor = deepspeed.utils.safe_get_full_fp32_param(weight)
         return master
-    return whole(getattr(weight, "master", weight))
+    return full_tensor(getattr(weight, "master", weight))
 
 
-def whole(weight: Any) -> Tensor:
+def full_tensor(weight: Any) -> Tensor:
     """Every rank must ask for a spread weight together."""
     if is_quantized(weight):
         from bitsandbytes.functional import dequantize_4bit

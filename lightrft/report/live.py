@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from lightrft.config import Config
-from lightrft.console import say, warn
 from lightrft.report.health import Health
 from lightrft.report.page import write_page
 from lightrft.report.sinks import open_sinks
-from lightrft.runs import read_environment, read_metrics
+from lightrft.utils.console import log, warn
+from lightrft.utils.run_files import read_environment, read_metrics
 
 _MOST_TIME = 0.02  # of a run, for refreshing its page
 
@@ -44,7 +44,7 @@ def reporting(config: Config, run: Path, settle: Callable[[], None]) -> Iterator
         if step and time.monotonic() >= due:
             due = max(settings.every_seconds or 0, refresh() / _MOST_TIME) + time.monotonic()
 
-    say(f"Curves and samples go to {run / 'report.html'}")
+    log(f"Curves and samples go to {run / 'report.html'}")
     try:
         yield report
         has_failed = False

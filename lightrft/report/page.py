@@ -10,12 +10,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lightrft.console import printable, say
 from lightrft.errors import UserError
-from lightrft.folders import replacing
 from lightrft.report.health import Health
 from lightrft.report.shown import ShownSamples, data_of
-from lightrft.runs import read_environment, read_metrics
+from lightrft.utils.console import log, printable
+from lightrft.utils.files import replacing
+from lightrft.utils.run_files import read_environment, read_metrics
 
 _MOST_POINTS = 1000  # of a curve
 _MOST_MISSES = 20  # groups that did not fit, after which no more are tried
@@ -32,7 +32,7 @@ _PAGE = """<!doctype html>
 <script id="data" type="application/json">{data}</script>
 <body>
 <script>{script}</script>
-"""  # noqa: E501
+"""
 
 
 def run_report(runs: list[Path], out: Path | None, max_mb: float) -> None:
@@ -43,7 +43,7 @@ def run_report(runs: list[Path], out: Path | None, max_mb: float) -> None:
         write_page(runs, out, max_mb)
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error}. Name another file with --out.") from None
-    say(f"The report is in {out}")
+    log(f"The report is in {out}")
 
 
 def write_page(runs: list[Path], out: Path, max_mb: float) -> None:

@@ -7,9 +7,9 @@ import soundfile
 import soxr
 from PIL import Image
 
-from lightrft.data.cache import digest
-from lightrft.folders import replacing
 from lightrft.types import Media
+from lightrft.utils.cache import digest
+from lightrft.utils.files import replacing
 
 _RATE, _WINDOW, _RANGE_DB = 16_000, 400, 70
 _SPECTROGRAM, _PICTURE, _FRAME, _FRAMES = (480, 100), (448, 448), (160, 160), 8

@@ -6,9 +6,9 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from lightrft.console import warn
 from lightrft.report.previews import key_of, parts_of, write_preview
 from lightrft.types import Completion, Episode, Group, Media, Prompt
+from lightrft.utils.console import warn
 
 _SAID = ("text", "token_ids", "logprobs", "truncated", "rewards", "advantage")
 

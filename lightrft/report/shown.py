@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightrft.console import printable
-from lightrft.data.cache import digest
 from lightrft.errors import UserError
-from lightrft.runs import parse_line, read_environment, whole_lines
+from lightrft.utils.cache import digest
+from lightrft.utils.console import printable
+from lightrft.utils.run_files import complete_lines, parse_line, read_environment
 
 _STEP = re.compile(rb'\{"step": (\d+)')
 _TYPES = {"jpg": "image/jpeg", "mp3": "audio/mpeg"}
@@ -22,7 +22,7 @@ class ShownSamples:
         """The log may be far larger than a page, so only its offsets are held."""
         self.run, self.log = run, run / "samples.jsonl"
         self.offsets: dict[int, list[int]] = {}  # by step
-        for offset, line in whole_lines(self.log):
+        for offset, line in complete_lines(self.log):
             step = int(found[1]) if (found := _STEP.match(line)) else parse_line(self.log, line)["step"]
             self.offsets.setdefault(step, []).append(offset)
         self.count = sum(map(len, self.offsets.values()))
@@ -87,7 +87,7 @@ def _preview_from_source(run: Path, item: dict[str, Any]) -> str | None:
     if (run / "media" / f"{key}.jpg").exists():
         return key
     from lightrft.config.data import VideoConfig
-    from lightrft.data import audio, image, segments, video
+    from lightrft.data.media import audio, image, segments, video
     from lightrft.report.previews import parts_of, write_preview
 
     with suppress(UserError, OSError):

@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from lightrft.client import service_client
 from lightrft.config.rewards import HttpConfig
 from lightrft.errors import UserError
 from lightrft.rewards.base import Reward, each
 from lightrft.types import Prompt
+from lightrft.utils.http import service_client
 
 
 def http_reward(settings: HttpConfig) -> Reward:

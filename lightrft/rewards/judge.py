@@ -5,12 +5,12 @@ import re
 from jinja2 import StrictUndefined, TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from lightrft.chat import Chat
 from lightrft.config.rewards import JudgeConfig
 from lightrft.data.rows import text_of
 from lightrft.errors import UserError
 from lightrft.rewards.base import Reward, each
 from lightrft.types import Prompt
+from lightrft.utils.chat import Chat
 
 _SECTION = "reward_settings.judge"
 # Only a score that ends the reply counts: an earlier one may be quoted from the completion.

@@ -1,6 +1,5 @@
 """A scalar reward model from `lightrft reward-model`, frozen, on the policy's device."""
 
-from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -10,8 +9,8 @@ from lightrft.config.model import ModelConfig
 from lightrft.config.rewards import RewardModelConfig
 from lightrft.errors import UserError
 from lightrft.models.families import load_family
+from lightrft.models.micro_batches import make_micro_batches
 from lightrft.models.out_of_memory import retrying, smaller_micro_batch
-from lightrft.models.packing import make_packs
 from lightrft.models.scorer import HEAD_FILE, Scorer, as_judged, last_values
 from lightrft.rewards.base import Failure, Reward, Score
 from lightrft.types import Completion, Group, Prompt, completions_of
@@ -40,13 +39,12 @@ class _RewardModel:
     def own_prompt(self, prompt: Prompt) -> Prompt:
         family = self.family
         for item in prompt.media:
-            if item.kind not in family.kinds or (item.sound and not family.hears_video):
+            if item.kind not in family.kinds or (item.sound and not family.supports_video_audio):
                 raise UserError(f"the reward model cannot read the row's {item.kind}")
             seconds = len(item.data) / item.rate if item.kind == "audio" else 0
             if seconds and (item.rate != family.sample_rate or seconds > (family.longest_audio or seconds)):
                 raise UserError(f"the reward model cannot hear {seconds:.1f} s at {item.rate:g} Hz")
-        text, token_ids, inputs = family.prepare(prompt.messages, prompt.media)
-        return replace(prompt, text=text, token_ids=token_ids, inputs=inputs, features=None)
+        return family.build_prompt(prompt.id, prompt.row, prompt.messages, prompt.media, prompt.index)
 
     @torch.no_grad()
     def score(self, groups: list[Group]) -> list[Score]:
@@ -71,9 +69,9 @@ class _RewardModel:
 
         def attempt() -> dict[Completion, float]:
             scores: dict[Completion, float] = {}
-            for pack in make_packs(groups, budget()):
-                read = completions_of(pack)
-                scores.update(zip(read, last_values(self.scorer(pack), read).tolist(), strict=True))
+            for micro_batch in make_micro_batches(groups, budget()):
+                read = completions_of(micro_batch)
+                scores.update(zip(read, last_values(self.scorer(micro_batch), read).tolist(), strict=True))
             return scores
 
         def shrink() -> str | None:

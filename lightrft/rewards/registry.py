@@ -17,7 +17,7 @@ from lightrft.rewards.judge import judge_reward
 from lightrft.rewards.math import given_expression, math_answer
 from lightrft.rewards.model import model_reward
 from lightrft.rewards.transcript import cer, references, wer
-from lightrft.userfile import load_function, names_a_file
+from lightrft.utils.user_code import load_function, names_a_file
 
 RewardFunction = Callable[..., Any]
 

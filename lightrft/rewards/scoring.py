@@ -7,14 +7,14 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from lightrft import ranks
 from lightrft.config import Config
-from lightrft.console import warn
 from lightrft.data.rows import text_of
 from lightrft.errors import UserError
 from lightrft.rewards.base import Failure, Reward
 from lightrft.rewards.registry import RewardFunction, find_reward
 from lightrft.types import Completion, Episode, Group, Prompt, episodes_of
+from lightrft.utils import distributed
+from lightrft.utils.console import warn
 
 RewardSpecs = Sequence[Any] | Mapping[Any, float] | RewardFunction | str
 _BROKEN_BATCHES = 3
@@ -90,9 +90,9 @@ class Rewards:
 
     def _report(self, name: str, failures: list[str], total: int, together: bool) -> None:
         if together:
-            shares = ranks.gather((failures, total))
+            shares = distributed.gather((failures, total))
             failures, total = [own for share, _ in shares for own in share], sum(count for _, count in shares)
-        if together or ranks.count() == 1:  # one rank's share may be a single bad row
+        if together or distributed.world_size() == 1:  # one rank's share may be a single bad row
             self._broken_batches[name] = self._broken_batches[name] + 1 if 0 < len(failures) == total else 0
         if self._broken_batches[name] >= _BROKEN_BATCHES:
             raise UserError(

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightrft.config.model import ModelConfig
-from lightrft.console import warn
 from lightrft.models.adapter import adapter_folder, read_adapter
 from lightrft.models.names import DiskNames
 from lightrft.models.rounding import round_unbiased
-from lightrft.models.shards import shape_only, whole
+from lightrft.models.shards import full_tensor, shape_only
 from lightrft.models.trainable import adapter_layers, is_plain_lora
+from lightrft.utils.console import warn
 
 ADAPTER_NAME = "policy"  # a request that does not name it samples from the engine's weights alone
 
@@ -56,8 +56,10 @@ class EngineAdapter:
         """
         tensors, rank = {}, self.rank
         for name, layer in self.layers.items():
-            down = whole(layer.lora_A["default"].weight).float()  # [layer's rank, inputs]
-            up = whole(layer.lora_B["default"].weight).float() * layer.scaling["default"]  # [outputs, layer's rank]
+            down = full_tensor(layer.lora_A["default"].weight).float()  # [layer's rank, inputs]
+            up = (
+                full_tensor(layer.lora_B["default"].weight).float() * layer.scaling["default"]
+            )  # [outputs, layer's rank]
             missing = rank - len(down)
             for half, value in (("A", F.pad(down, (0, 0, 0, missing))), ("B", F.pad(up, (0, missing)))):
                 tensors[tensor_name(name, half)] = round_unbiased(value, self.policy.dtype).to("cpu", copy=True)

@@ -4,13 +4,13 @@ import os
 
 import torch
 
-from lightrft.client import KEY_VARIABLE, Client
 from lightrft.config import Config
 from lightrft.errors import RunError, UserError, require_extra
 from lightrft.models.families.base import Family
 from lightrft.models.hardware import choose_hardware
-from lightrft.rollout.child import SERVED_NAME
+from lightrft.rollout.server.process import SERVED_NAME
 from lightrft.types import Prompt
+from lightrft.utils.http import KEY_VARIABLE, Client
 
 _GREETING_SECONDS = 20
 
@@ -65,7 +65,7 @@ def _check_sglang_dtype(config: Config) -> None:
 
 def check_prompt(config: Config, family: Family, prompt: Prompt) -> None:
     """vLLM's Omni takes one frame rate for a request, or for a server, and every clip for a video's sound."""
-    if config.rollout.engine != "vllm" or not family.hears_video:
+    if config.rollout.engine != "vllm" or not family.supports_video_audio:
         return
     rates = {item.rate for item in prompt.media if item.kind == "video"}
     if len(rates | ({config.data.video.fps} if config.rollout.url else set())) > 1:

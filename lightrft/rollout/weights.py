@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
 
-from lightrft.models.export import changed_weights, merged
+from lightrft.models.merge import changed_weights, merged
 from lightrft.models.names import DiskNames, base_name
 
 _BUCKET_BYTES = 256 * 2**20

@@ -1,7 +1,10 @@
-"""The experience maker: sampled groups become the mini-batches of an update. It knows no modality."""
+"""The experience maker: scored groups become the mini-batches of an update.
+
+It knows no modality. Each prompt carries the `model_kwargs` that its family built, and the networks pass them on.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
@@ -9,138 +12,200 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightrft import ranks
-from lightrft.algorithms.advantages import explained_variance, is_mixed
+from lightrft.algorithms.advantages import explained_variance
 from lightrft.algorithms.algorithm import Algorithm
 from lightrft.config import Config
 from lightrft.data.dataset import Dataset
-from lightrft.models.packing import Pack
 from lightrft.models.reference import Reference
-from lightrft.training.batches import balance, is_filler, own_packs
+from lightrft.runs.checkpoint import CRITIC
+from lightrft.training.batches import MiniBatch, balance, is_filler, local_micro_batches
 from lightrft.training.learner import Learner
 from lightrft.training.memory.retry import retrying_passes
-from lightrft.training.optimizer import CRITIC
 from lightrft.training.stopwatch import Stopwatch
-from lightrft.types import Completion, Group, actions_of, by_state, completions_of, episodes_of
+from lightrft.types import Completion, Experience, Group, Metrics, actions_of, by_state, completions_of, episodes_of
+from lightrft.utils import distributed
+
+Experiences = dict[Completion, Experience]
+TokenScores = dict[Completion, dict[str, Tensor]]  # tensors [tokens], by the names of `Experience`'s fields
+
+
+@dataclass(frozen=True)
+class ExperienceBatch:
+    """A step's experience."""
+
+    minibatches: list[MiniBatch]  # what trains
+    experiences: Experiences  # of every completion that has a reward, masked or not
+
+    def critic_metrics(self, groups: list[Group]) -> Metrics:
+        """The critic's mean value and explained variance on these groups. Empty without a critic."""
+        actions = completions_of(by_state(groups))
+        experiences = [self.experiences[action] for action in actions if action in self.experiences]
+        joined = Experience.cat(experiences) if experiences else None
+        if joined is None or joined.values is None or joined.returns is None:
+            return {}
+        variance = explained_variance(joined.values, joined.returns)
+        return {f"{CRITIC}value": float(joined.values.mean()), f"{CRITIC}explained_variance": variance}
 
 
 class ExperienceMaker:
-    def __init__(self, config: Config, algorithm: Algorithm, learner: Learner, dataset: Dataset) -> None:
+    """Computes reference and old log-probs, values, advantages and loss weights. It holds the KL reference."""
+
+    def __init__(self, config: Config, algorithm: Algorithm, learner: Learner, dataset: Dataset | None) -> None:
+        """`dataset` is where a rank finds the media of a group that it takes over. Without it, no group moves."""
         self.config, self.algorithm, self.learner, self.dataset = config, algorithm, learner, dataset
-        policy, critic = partial(learner.policy, temperature=config.rollout.temperature), learner.critic
-        # By the first of the columns that each gives.
-        self.passes: dict[str, tuple[list[str], Callable[[Pack], tuple[Tensor, ...]]]] = {
-            "reference": (["reference"], lambda pack: policy(pack)[:1]),
-            "old": (["old", "entropy"], policy),
-            "values": (["values"], lambda pack: (critic(pack),) if critic else ()),
-        }
         refreshes = bool(algorithm.settings.kl.refresh_every)
         self.reference = Reference(learner.policy, refreshes) if algorithm.kl_coef else None
 
-    def minibatches(self, groups: list[Group], timed: Stopwatch) -> list[list[Group]]:
-        """`groups` have their rewards. A completion whose reward failed is left out of the baseline and the loss."""
-        rivals = only(groups, lambda completion: completion.reward is not None)
-        if not (groups := by_state(rivals)):
-            return []
-        count = min(self.algorithm.preset.minibatches, len(groups))
-        parts = [groups[at * len(groups) // count : (at + 1) * len(groups) // count] for at in range(count)]
-        with timed("data"):
-            for part in parts:
-                balance(part, self.dataset)
-        with timed("reference"):
-            self._score(parts)
-        self._add_advantages(rivals)
+    def make(self, groups: list[Group], timer: Stopwatch, first_needs_old: bool = False) -> ExperienceBatch:
+        """Make the experience of scored groups. A completion whose reward failed is left out of baseline and loss.
 
-        masks = self.algorithm.settings.mask_truncated
-        parts = [only(part, lambda own: own.trains and not (masks and own.truncated)) for part in parts]
-        parts = list(filter(None, parts))
-        if trained := [completion for part in parts for completion in completions_of(part)]:
-            self.algorithm.finish_batch([completion.per_token for completion in trained])
-        for completion in trained:
-            completion.advantage = float(completion.per_token["advantages"].double().mean())
-        for episode in episodes_of(rivals):
-            episode.advantage = fmean(action.advantage for action in actions_of(episode))
-        for completions in map(completions_of, parts):
-            weights = self.algorithm.weights([len(completion.token_ids) for completion in completions])
-            for completion, weight in zip(completions, weights, strict=True):
-                completion.weight = weight
-        if self.algorithm.needs_advantage:
-            # One stays even if flat: Adam's momentum still moves the weights, and the sampler is still compared.
-            parts = [[group for group in part if _has_advantage(group)] or part[:1] for part in parts]
-        with timed("reference"):
-            for part in parts[1:] if not self.algorithm.needs_old else ():  # the first update's own pass is the old one
-                self._fill(part, "old")
-        return parts
-
-    def measure(self, groups: list[Group], column: str) -> list[Group]:
-        """Give groups that do not train their `old` log-probs or their `values`."""
-        balance(groups, self.dataset)
-        self._fill(groups, column)
-        return groups
-
-    def _score(self, parts: list[list[Group]]) -> None:
-        """Give each token what the reference, the policy and the critic say of it before any update.
-
-        Each mini-batch is packed as its update will pack it, so that bfloat16 rounds both alike.
+        The first mini-batch gets no `old_logprobs` unless it needs them, because its update's own pass gives the same.
         """
+        scored_groups = filter_completions(groups, lambda completion: completion.reward is not None)
+        if not scored_groups:
+            return ExperienceBatch([], {})
+        with timer("data"):
+            splits = self._split(by_state(scored_groups))
+        with timer("reference"):
+            experiences = self._score_tokens(splits)
+        experiences = self._compute_advantages(scored_groups, experiences)
+        minibatches = self._make_minibatches(splits, experiences)
+        for episode in episodes_of(scored_groups):
+            episode.advantage = fmean(action.advantage for action in actions_of(episode))
+        if not self.algorithm.needs_old:
+            with timer("reference"):
+                for minibatch in minibatches if first_needs_old else minibatches[1:]:
+                    _add_scores(minibatch.experiences, self.old_logprobs(minibatch.groups))
+        return ExperienceBatch(minibatches, experiences)
+
+    def _split(self, groups: list[Group]) -> list[list[Group]]:
+        """Each mini-batch's groups, spread evenly over the ranks."""
+        count = min(self.algorithm.preset.minibatches, len(groups))
+        splits = [groups[index * len(groups) // count : (index + 1) * len(groups) // count] for index in range(count)]
+        if self.dataset:
+            for split in splits:
+                balance(split, self.dataset)
+        return splits
+
+    def _score_tokens(self, splits: list[list[Group]]) -> Experiences:
+        """Run the reference, the policy and the critic over each completion, before any update.
+
+        Each mini-batch is cut into the micro-batches that its update will have, so that bfloat16 rounds both alike.
+        """
+        completions = [completion for groups in splits for completion in completions_of(groups)]
+        experiences = {completion: Experience.from_completion(completion) for completion in completions}
         if self.reference:
             with self.reference.active():
-                for part in parts:
-                    self._fill(part, "reference")
-        for part in parts:
-            for completion in completions_of(part):
-                completion.per_token["sampled"] = torch.tensor(completion.logprobs)
+                for groups in splits:
+                    _add_scores(experiences, self._forward(groups, self._ref_pass))
+        for groups in splits:
             if self.algorithm.needs_old:
-                self._fill(part, "old")
+                _add_scores(experiences, self.old_logprobs(groups))
             if self.learner.critic:
-                self._fill(part, "values")
+                _add_scores(experiences, self.values(groups))
+        return experiences
+
+    def _compute_advantages(self, groups: list[Group], experiences: Experiences) -> Experiences:
+        completions = completions_of(groups)
+        lengths = [max(len(action.token_ids) for action in actions_of(completion)) for completion in completions]
+        rewards = self.algorithm.shape_rewards(rewards_of(completions), torch.tensor(lengths))
+        sizes = [len(group.completions) for group in groups]
+        results: Experiences = {}
+        for group, group_rewards in zip(groups, rewards.split(sizes), strict=True):
+            turns = [actions_of(completion) for completion in group.completions]
+            episodes = [[experiences[action] for action in actions] for actions in turns]
+            computed = self.algorithm.compute_advantages(group_rewards, episodes)
+            results.update(zip((action for actions in turns for action in actions), computed, strict=True))
+        return results
+
+    def _make_minibatches(self, splits: list[list[Group]], experiences: Experiences) -> list[MiniBatch]:
+        """Keep the completions that train, and give them their final advantages, loss masks and loss weights."""
+
+        def trains(completion: Completion) -> bool:
+            return completion.trains and not (self.algorithm.settings.mask_truncated and completion.truncated)
+
+        splits = [kept for groups in splits if (kept := filter_completions(groups, trains))]
+        trained = [completion for groups in splits for completion in completions_of(groups)]
+        if not trained:
+            return []
+        whitened = self.algorithm.whiten_and_mask([experiences[completion] for completion in trained])
+        experiences = dict(zip(trained, whitened, strict=True))
+
+        minibatches = []
+        for groups in splits:
+            completions, weighted = completions_of(groups), {}
+            weights = self.algorithm.loss_weights([len(completion.token_ids) for completion in completions])
+            for completion, weight in zip(completions, weights, strict=True):
+                experience = experiences[completion]
+                weighted[completion] = replace(experience, loss_weight=torch.full_like(experience.loss_weight, weight))
+                completion.advantage = float(experience.advantages.double().mean())
+            if self.algorithm.needs_advantage:
+                # One stays even if flat: Adam's momentum still moves the weights, and the sampler is still compared.
+                groups = [group for group in groups if _has_advantage(group, weighted)] or groups[:1]
+            minibatches.append(MiniBatch(groups, weighted))
+        return minibatches
+
+    def old_logprobs(self, groups: list[Group]) -> TokenScores:
+        """Score the groups with the policy as it is now: `old_logprobs` and `old_entropy`."""
+        return self._forward(groups, self._old_pass)
+
+    def values(self, groups: list[Group]) -> TokenScores:
+        """Score the groups with the critic: `values`."""
+        return self._forward(groups, self._value_pass)
+
+    def _ref_pass(self, groups: list[Group]) -> dict[str, Tensor]:
+        return {"ref_logprobs": self.learner.policy(groups, self.config.rollout.temperature).logprobs}
+
+    def _old_pass(self, groups: list[Group]) -> dict[str, Tensor]:
+        logprobs, entropy = self.learner.policy(groups, self.config.rollout.temperature)
+        return {"old_logprobs": logprobs, "old_entropy": entropy}
+
+    def _value_pass(self, groups: list[Group]) -> dict[str, Tensor]:
+        assert self.learner.critic
+        return {"values": self.learner.critic(groups)}
 
     @torch.no_grad()
-    def _fill(self, groups: list[Group], column: str) -> None:
-        optimizer, (names, compute) = self.learner.optimizer, self.passes[column]
-        places = {completion: at for at, completion in enumerate(completions_of(groups))}
+    def _forward(self, groups: list[Group], compute: Callable[[list[Group]], dict[str, Tensor]]) -> TokenScores:
+        """Each rank runs `compute` on its own micro-batches, and all ranks get the scores of every completion."""
+        optimizer, completions = self.learner.optimizer, completions_of(groups)
+        indices = {completion: index for index, completion in enumerate(completions)}
 
-        def attempt() -> dict[int, np.ndarray]:
-            found: dict[int, np.ndarray] = {}
-            for pack in own_packs(groups, self.config.train.micro_batch_tokens, optimizer.in_step):
-                columns = torch.stack(optimizer.forward(partial(compute, pack))).cpu()  # [names, tokens]
-                if not is_filler(pack):
-                    completions = completions_of(pack)
-                    parts = columns.split([len(completion.token_ids) for completion in completions], 1)
-                    found |= {places[one]: part.numpy() for one, part in zip(completions, parts, strict=True)}
-            return found
+        def attempt() -> dict[int, dict[str, np.ndarray]]:
+            scores: dict[int, dict[str, np.ndarray]] = {}
+            for micro_batch in local_micro_batches(groups, self.config.train.micro_batch_tokens, optimizer.in_lockstep):
+                columns = optimizer.forward(partial(compute, micro_batch))
+                if is_filler(micro_batch):
+                    continue
+                lengths = [len(completion.token_ids) for completion in completions_of(micro_batch)]
+                pieces = torch.stack(list(columns.values())).cpu().split(lengths, 1)  # each [columns, tokens]
+                for completion, piece in zip(completions_of(micro_batch), pieces, strict=True):
+                    scores[indices[completion]] = dict(zip(columns, piece.numpy(), strict=True))
+            return scores
 
-        found = retrying_passes(attempt, groups, self.learner, self.config.train)
-        everyones = {at: part for share in ranks.gather(found) for at, part in share.items()}
-        for completion, at in places.items():
-            completion.per_token.update(zip(names, torch.from_numpy(everyones[at]), strict=True))
-
-    def _add_advantages(self, groups: list[Group]) -> None:
-        completions = completions_of(groups)
-        lengths = torch.tensor([max(len(action.token_ids) for action in actions_of(own)) for own in completions])
-        rewards = self.algorithm.shaped(rewards_of(completions), lengths)
-        for group, own in zip(groups, rewards.split([len(group.completions) for group in groups]), strict=True):
-            turns = [[action.per_token for action in actions_of(completion)] for completion in group.completions]
-            self.algorithm.add_turn_advantages(own, turns)
+        local_scores = retrying_passes(attempt, groups, self.learner, self.config.train)
+        return {
+            completions[index]: {name: torch.from_numpy(array) for name, array in arrays.items()}
+            for scores in distributed.gather(local_scores)
+            for index, arrays in scores.items()
+        }
 
 
 def rewards_of(completions: list[Completion]) -> Tensor:
-    return torch.tensor([own.reward for own in completions if own.reward is not None], dtype=torch.float64)
+    """The rewards [completions] in float64, without those that failed."""
+    rewards = [completion.reward for completion in completions if completion.reward is not None]
+    return torch.tensor(rewards, dtype=torch.float64)
 
 
-def summarize(groups: list[Group]) -> dict[str, float | None]:
-    metrics: dict[str, float | None] = {"flat_groups": fmean(not is_mixed(rewards_of(g.completions)) for g in groups)}
-    if valued := [own.per_token for own in completions_of(by_state(groups)) if "returns" in own.per_token]:
-        values, returns = (torch.cat([own[name] for own in valued]) for name in ("values", "returns"))
-        metrics[f"{CRITIC}value"] = float(values.mean())
-        metrics[f"{CRITIC}explained_variance"] = explained_variance(values, returns)
-    return metrics
-
-
-def _has_advantage(group: Group) -> bool:
-    return any(completion.per_token["advantages"].any() for completion in group.completions)
-
-
-def only(groups: list[Group], is_kept: Callable[[Completion], bool]) -> list[Group]:
+def filter_completions(groups: list[Group], is_kept: Callable[[Completion], bool]) -> list[Group]:
+    """Copies of the groups with only the completions that are kept. A group that is left with none is dropped."""
     narrowed = (replace(group, completions=list(filter(is_kept, group.completions))) for group in groups)
     return [group for group in narrowed if group.completions]
+
+
+def _add_scores(experiences: Experiences, scores: TokenScores) -> None:
+    for completion, columns in scores.items():
+        experiences[completion] = replace(experiences[completion], **columns)
+
+
+def _has_advantage(group: Group, experiences: Experiences) -> bool:
+    return any(experiences[completion].advantages.any() for completion in group.completions)

@@ -7,7 +7,8 @@ from lightrft.config import Config
 from lightrft.models.families.base import Family
 from lightrft.models.policy import Policy
 from lightrft.models.scorer import Scorer
-from lightrft.training.optimizer import CRITIC, Optimizer, schedule
+from lightrft.runs.checkpoint import CRITIC
+from lightrft.training.optimizer import Optimizer, schedule
 from lightrft.training.parallel import check_sharding, make_optimizer
 
 

@@ -4,29 +4,30 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lightrft import ranks
 from lightrft.config import Config
-from lightrft.console import progress, say
 from lightrft.data.dataset import Dataset
 from lightrft.errors import RunError, UserError
 from lightrft.models.adapter import start_fingerprint
-from lightrft.models.export import export_results
 from lightrft.models.out_of_memory import is_out_of_memory
 from lightrft.models.trainable import describe_trainable
 from lightrft.report.sinks import check_sinks
-from lightrft.training.checkpoint import newest_whole, step_of
+from lightrft.runs.checkpoint import newest_intact, step_of
+from lightrft.runs.export import export_results
+from lightrft.runs.folder import RunFolder
 from lightrft.training.guards import Guard
 from lightrft.training.learner import learning_rates
 from lightrft.training.memory.plan import Plan
-from lightrft.training.preflight import require_gradient
-from lightrft.training.run_folder import RunFolder
 from lightrft.training.stopping import deferred_signals, end_by
-from lightrft.training.trainer import Metrics, Trainer
+from lightrft.training.trainer import Trainer
+from lightrft.types import Metrics
+from lightrft.utils import distributed
+from lightrft.utils.console import log, progress
 
 _NO_MEMORY = (
     "Out of memory. Lower train.micro_batch_tokens or rollout.kv_cache_gb, or set train.gradient_checkpointing=true, "
@@ -43,7 +44,6 @@ def run_training(
     plan: Plan,
     make_trainer: Callable[[RunFolder, int], AbstractContextManager[Trainer]],
 ) -> Path:
-    require_gradient(config, dataset)
     check_sinks(config)
     settings = config.train
     steps = settings.steps or math.ceil((settings.epochs or 1) * len(dataset.usable) / config.rollout.prompts)
@@ -51,28 +51,31 @@ def run_training(
     facts = facts | {"data_fingerprint": dataset.fingerprint, "model_fingerprint": weights}
     run = RunFolder(config, facts, dataset.reader.tokenizer)
     with run.claimed(), closing(dataset):
-        newest = ranks.first_does(lambda: newest_whole(run.path))
+        newest = distributed.run_on_rank0(lambda: newest_intact(run.path))
         done = step_of(newest) if newest else 0
         if done > steps:
             raise UserError(f"{run.path} is already at step {done}, past train.steps ({steps}).")
         try:
             with make_trainer(run, steps) as trainer:  # before the resume, so that its reference is the original model
                 policy = trainer.learner.policy
-                say(describe_trainable(policy.family, policy.model))
+                log(describe_trainable(policy.family, policy.model))
                 if newest:
                     trainer.restore(newest)
-                    say(f"Resuming from step {done} of {steps}.")
-                ranks.first_does(lambda: run.begin(done if newest else None, policy.source, plan))
+                    log(f"Resuming from step {done} of {steps}.")
+                memory = plan.as_json() | {"budgets": asdict(plan.budgets)}
+                distributed.run_on_rank0(lambda: run.begin(done if newest else None, policy.source, memory))
                 with run.reported():
                     _loop(trainer, run, done, steps)
                     export_results(policy, run.path)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise RunError("\n".join([_NO_MEMORY, str(error), plan.table(), plan.summary()])) from None
-            if ranks.count() > 1 and (isinstance(error, torch.distributed.DistError) or "gloo" in str(error)):
+            if distributed.world_size() > 1 and (
+                isinstance(error, torch.distributed.DistError) or "gloo" in str(error)
+            ):
                 raise RunError(f"{_LOST_RANK} {str(error).splitlines()[0]}") from None
             raise
-    say(f"The model is in {run.path / 'model'}")
+    log(f"The model is in {run.path / 'model'}")
     return run.path
 
 
@@ -98,14 +101,14 @@ def _loop(trainer: Trainer, run: RunFolder, done: int, steps: int) -> None:
             gradients.observe(fault, lambda: "Lower train.lr, or look for extreme rewards.")
 
             if config.train.save_every:
-                trainer.keep_if_best(run.path, step, metrics)
+                trainer.save_if_best(step, metrics)
             stop = signalled()
             # A resumed run always ends on a checkpoint, or its older one would pass for the final model.
             if stop or _due(step, config.train.save_every) or (step == steps and (config.train.save_every or done)):
                 run.flush_logs()
-                trainer.save(run.path, step, config.train.keep_checkpoints)
+                trainer.save(step)
             if stop:
-                say(f"Stopped after step {step}. The same command goes on from there.")
+                log(f"Stopped after step {step}. The same command goes on from there.")
                 end_by(stop)
 
 
@@ -119,7 +122,7 @@ def _evaluate(trainer: Trainer, step: int) -> Metrics:
         shown = [
             name for name in ("success", "accuracy", "reward", "loss", "truncated") if metrics.get(name) is not None
         ]
-        say(f"Evaluation at step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
+        log(f"Evaluation at step {step}: " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
     return {f"eval/{name}": value for name, value in metrics.items()}
 
 

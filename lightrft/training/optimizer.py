@@ -1,23 +1,21 @@
 """AdamW on float32 master weights. In bfloat16 alone, an update of 1e-6 to a weight near 0.02 rounds to nothing."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from lightrft import ranks
 from lightrft.config.train import TrainConfig
-from lightrft.errors import UserError
 from lightrft.models.rounding import round_unbiased
-from lightrft.models.shards import assign, local, shape_only, whole
+from lightrft.models.shards import assign, full_tensor, local
+from lightrft.runs.checkpoint import CRITIC, NamedTensors, require_same_shapes
 from lightrft.training.adam_8bit import MIN_8BIT_SIZE, MOMENTS, State, moment_in_float32, state_in_8bit, update_8bit
+from lightrft.utils import distributed
 
 T = TypeVar("T")
-Named = Iterator[tuple[str, Tensor]]
-CRITIC = "critic/"  # before the names of its weights and metrics
 _HOST_CHUNK = 2**22  # elements that are converted, moved or summed at once in host memory
 
 
@@ -60,7 +58,7 @@ class ClippedAdamW(torch.optim.AdamW):
         for group in [group for group in groups if group["params"] and self.applies]:
             gradients = [local(weight.grad) for weight in group["params"]]
             norm = _total_norm(gradients)
-            norm = math.hypot(*ranks.gather(norm)) if self.holds_shards else norm
+            norm = math.hypot(*distributed.gather(norm)) if self.holds_shards else norm
             self.norms[f"{group['prefix']}grad_norm"] = norm
             if math.isfinite(norm):
                 if self.max_norm and norm > self.max_norm:
@@ -93,7 +91,7 @@ class Optimizer:
     Gradients add up on the master, Adam updates it, and the weight is then its unbiased rounding.
     """
 
-    in_step = False  # whether all ranks must make the same number of forward and backward passes
+    in_lockstep = False  # whether all ranks must make the same number of forward and backward passes
 
     def __init__(self, weights: dict[str, Tensor], settings: TrainConfig, holds_shards: bool = False) -> None:
         self.weights = weights
@@ -139,7 +137,7 @@ class Optimizer:
             return
         for master in self.masters.values():  # zeros, so that Adam does the same whichever rank met which media
             _gradient_of(master)
-        if ranks.count() > 1 and not self.adam.holds_shards:
+        if distributed.world_size() > 1 and not self.adam.holds_shards:
             self._sum_over_ranks([_gradient_of(master) for master in self.masters.values()])
         self.adam.step()
         self.discard_gradients()
@@ -148,21 +146,21 @@ class Optimizer:
 
     def _sum_over_ranks(self, gradients: list[Tensor]) -> None:
         if not self.offloads:
-            ranks.add_up(gradients)
+            distributed.all_reduce(gradients)
             return
         device = next(iter(self.weights.values())).device  # NCCL takes no host tensors, and gloo is far slower
         for chunk in (chunk for gradient in gradients for chunk in _host_chunks(gradient)):
-            ranks.add_up([staged := chunk.to(device)])
+            distributed.all_reduce([staged := chunk.to(device)])
             chunk.copy_(staged)
 
-    def stored_weights(self) -> Named:
+    def stored_weights(self) -> NamedTensors:
         """The master weights, whole, one at a time."""
-        return ((name, whole(master)) for name, master in self.masters.items())
+        return ((name, full_tensor(master)) for name, master in self.masters.items())
 
-    def stored_moments(self) -> Named:
+    def stored_moments(self) -> NamedTensors:
         """Adam's state as `NAME/KEY`, whole, one tensor at a time."""
         for name, master in self.masters.items():
-            yield from ((f"{name}/{key}", whole(value)) for key, value in self.adam.state.get(master, {}).items())
+            yield from ((f"{name}/{key}", full_tensor(value)) for key, value in self.adam.state.get(master, {}).items())
 
     def restore(self, masters: dict[str, Tensor], moments: dict[str, Tensor]) -> None:
         """Load what `stored_weights` and `stored_moments` gave, in any mode and with either optimiser."""
@@ -199,13 +197,6 @@ def load_weights_into(weights: dict[str, Tensor], saved: dict[str, Tensor]) -> N
     require_same_shapes(weights, saved)
     for name, weight in weights.items():
         assign(weight, saved[name])
-
-
-def require_same_shapes(weights: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
-    """Refuse a checkpoint whose tensors are not exactly the weights that train."""
-    shapes = [{(name, tuple(shape_only(value).shape)) for name, value in side.items()} for side in (weights, saved)]
-    if odd := sorted(shapes[0] ^ shapes[1]):
-        raise UserError(f"The checkpoint does not fit the model: only one of them trains {odd[0][0]} {odd[0][1]}.")
 
 
 def _attach_master(weight: Any, on_host: bool) -> Tensor:

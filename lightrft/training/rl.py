@@ -1,32 +1,46 @@
-"""Reinforcement learning: prompts -> samples -> rewards -> advantages -> packs -> loss -> step."""
+"""The RL trainer. `RLTrainer.step` is one step of GRPO, PPO or any other preset."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
+from lightrft.algorithms.advantages import is_mixed
 from lightrft.algorithms.algorithm import Algorithm
-from lightrft.console import warn
 from lightrft.data.dataset import Dataset
 from lightrft.evaluation.sampling import evaluate
-from lightrft.models.shards import whole
+from lightrft.models.shards import full_tensor
 from lightrft.rewards.scoring import Rewards
 from lightrft.rollout import add_text
-from lightrft.training.batches import shared
-from lightrft.training.checkpoint import read_state, read_tensors
-from lightrft.training.experience import ExperienceMaker, rewards_of, summarize
+from lightrft.runs.checkpoint import CRITIC, NamedTensors, read_state, read_tensors
+from lightrft.runs.folder import RunFolder
+from lightrft.training.batches import gather_groups
+from lightrft.training.experience import ExperienceBatch, ExperienceMaker, rewards_of
 from lightrft.training.guards import GapGuard
 from lightrft.training.learner import Learner
-from lightrft.training.optimizer import CRITIC, Named, load_weights_into
-from lightrft.training.rollouts import Rollouts
-from lightrft.training.run_folder import RunFolder
+from lightrft.training.optimizer import load_weights_into
+from lightrft.training.rollouts import Rollout, Rollouts
 from lightrft.training.stopwatch import Stopwatch
-from lightrft.training.trainer import Metrics, Trainer
+from lightrft.training.trainer import Trainer
 from lightrft.training.update import update
-from lightrft.types import Group, completions_of
+from lightrft.types import Group, Metrics, completions_of
+from lightrft.utils.console import warn
+
+
+@dataclass
+class Step:
+    """One step's number, and the timings and metrics that its phases add."""
+
+    number: int
+    timer: Stopwatch
+    metrics: Metrics = field(default_factory=dict)
 
 
 class RLTrainer(Trainer):
+    """Samples groups of completions, scores them, and updates the policy on them."""
+
     def __init__(
         self,
         learner: Learner,
@@ -36,98 +50,120 @@ class RLTrainer(Trainer):
         run: RunFolder,
         eval_set: Dataset | None,
     ) -> None:
-        self.learner, self.algorithm, self.rollouts, self.rewards = learner, algorithm, rollouts, rewards
-        self.run, self.config, self.eval_set = run, run.config, eval_set
-        self.experience = ExperienceMaker(self.config, algorithm, learner, rollouts.dataset)
+        super().__init__(learner, run, eval_set)
+        self.algorithm, self.rollouts, self.rewards = algorithm, rollouts, rewards
+        self.experience_maker = ExperienceMaker(self.config, algorithm, learner, rollouts.dataset)
         self.gap_guard = GapGuard(rollouts)
+        self.unchecked_rollout: Rollout | None = None  # from `step` until `check`
 
-    def step(self, step: int) -> Metrics:
-        timed, algorithm = Stopwatch(self.learner.policy.device), self.algorithm
-        self.batch = batch = self.rollouts.take(step, timed)
-        sampled, kept, filtering = self._fill(step, self._rewarded(batch.groups, timed), timed)
-        metrics = self.learn(step, sampled, kept, timed)
-        self.run.log_samples(step, kept or sampled)
+    def step(self, number: int) -> Metrics:
+        """Sample a batch of groups, and update the policy on it."""
+        step = Step(number, Stopwatch(self.learner.policy.device))
+        prompts = self.rollouts.prompts(number, step.timer)
+        rollout = self.rollouts.generate(number, prompts, step.timer)
+        groups = self.score(step, rollout.groups)
+        sampled, kept = self.filter(step, groups)
+        experience = self.make_experience(step, sampled, kept)
+        self.update(step, experience)
+        return self.finish(step, rollout, sampled, kept)
+
+    def score(self, step: Step, local_groups: list[Group]) -> list[Group]:
+        """Decode and reward this rank's completions. Returns the groups of all ranks."""
+        with step.timer("reward"):
+            add_text(local_groups, self.learner.policy)
+            self.rewards.score(local_groups, together=True)
+            return gather_groups(local_groups)
+
+    def filter(self, step: Step, sampled: list[Group]) -> tuple[list[Group], list[Group]]:
+        """Dynamic sampling: drop groups by the filter, and sample more. Returns all groups, and those that train."""
+        if self.algorithm.preset.filter == "all":
+            return sampled, sampled
+        wanted, max_refills, refills = self.config.rollout.prompts, self.algorithm.settings.max_refills, 0
+        kept = [group for group in sampled if self._passes_filter(group)]
+        while len(kept) < wanted and refills < max_refills:
+            refills += 1
+            more = self.score(step, self.rollouts.refill(step.number, refills, step.timer))
+            sampled = sampled + more
+            kept += [group for group in more if self._passes_filter(group)]
+        if len(kept) < wanted and (max_refills or not kept):
+            warn(
+                f"Step {step.number} trains on {len(kept)} of {wanted} groups: no more passed the filter in "
+                f"{1 + refills} batches. The rows may be too easy or too hard; algorithm.max_refills bounds the search."
+            )
+        step.metrics |= {"refills": refills, "filtered_groups": len(sampled) - len(kept), "groups": len(kept[:wanted])}
+        return sampled, kept[:wanted]
+
+    def _passes_filter(self, group: Group) -> bool:
+        rewards = rewards_of(group.completions)
+        return len(rewards) > 0 and self.algorithm.keeps(rewards)
+
+    def make_experience(self, step: Step, sampled: list[Group], kept: list[Group]) -> ExperienceBatch:
+        """Compute log-probs, values and advantages for the groups that train."""
+        experience = self.experience_maker.make(kept, step.timer)
+        step.metrics |= experience.critic_metrics(sampled)
+        return experience
+
+    def update(self, step: Step, experience: ExperienceBatch) -> None:
+        """Take the step's optimiser steps."""
+        with step.timer("update"):
+            step.metrics |= update(self.learner, self.algorithm, experience.minibatches, self.config)
+
+    def finish(self, step: Step, rollout: Rollout, sampled: list[Group], kept: list[Group]) -> Metrics:
+        """Log samples, move the KL coefficient and the reference, and return the step's metrics."""
+        self.unchecked_rollout = rollout
+        self.run.log_samples(step.number, kept or sampled)
+        metrics, kl, reference = step.metrics, self.algorithm.settings.kl, self.experience_maker.reference
+        if kl.target and metrics["kl"] is not None:
+            metrics["kl_coef"] = self.algorithm.kl_coef
+            self.algorithm.adapt_kl(metrics["kl"], len(completions_of(kept)))
+        if reference and kl.refresh_every and step.number % kl.refresh_every == 0:
+            reference.refresh()
 
         completions = completions_of(sampled)
-        if algorithm.settings.kl.target and metrics["kl"] is not None:
-            metrics["kl_coef"] = algorithm.kl_coef
-            algorithm.adapt_kl(metrics["kl"], len(completions_of(kept)))
-        if self.experience.reference and (every := algorithm.settings.kl.refresh_every) and step % every == 0:
-            self.experience.reference.refresh()
-        counts = {"tokens": sum(len(own.token_ids) for own in completions), "staleness": batch.staleness}
-        probe = {} if batch.probe_gap is None else {"probe_gap": batch.probe_gap}
-        return (
-            self.rewards.summarize(completions)
-            | summarize(sampled)
-            | metrics
-            | filtering
-            | timed.phases
-            | counts
-            | probe
-        )
+        metrics["flat_groups"] = fmean(not is_mixed(rewards_of(group.completions)) for group in sampled)
+        metrics["tokens"] = sum(len(completion.token_ids) for completion in completions)
+        metrics["staleness"] = rollout.staleness
+        if rollout.probe_gap is not None:
+            metrics["probe_gap"] = rollout.probe_gap
+        return self.rewards.summarize(completions) | metrics | step.timer.phases
 
-    def learn(self, step: int, sampled: list[Group], kept: list[Group], timed: Stopwatch) -> Metrics:
-        minibatches = self.experience.minibatches(kept, timed)
-        with timed("update"):
-            return update(self.learner, self.algorithm, minibatches, self.config)
+    def check(self, number: int, metrics: Metrics) -> None:
+        """Stop the run if the sampler and the trainer keep disagreeing."""
+        rollout, self.unchecked_rollout = self.unchecked_rollout, None  # or its media would live through the next
+        assert rollout
+        self.gap_guard.check(metrics["logprob_gap"], rollout, number)
 
-    def _rewarded(self, own: list[Group], timed: Stopwatch) -> list[Group]:
-        """Every rank's groups, with their text and rewards."""
-        with timed("reward"):
-            add_text(own, self.learner.policy)
-            self.rewards.score(own, together=True)
-            return shared(own)
-
-    def _fill(self, step: int, sampled: list[Group], timed: Stopwatch) -> tuple[list[Group], list[Group], Metrics]:
-        """Dynamic sampling: all that was sampled, the groups that train, and the counts."""
-        if self.algorithm.preset.filter == "all":
-            return sampled, sampled, {}
-        wanted, most, refills = self.config.rollout.prompts, self.algorithm.settings.max_refills, 0
-        kept = self._filtered(sampled)
-        while len(kept) < wanted and refills < most:
-            refills += 1
-            more = self._rewarded(self.rollouts.refill(step, refills, timed), timed)
-            sampled, kept = sampled + more, kept + self._filtered(more)
-        if len(kept) < wanted and (most or not kept):
-            warn(
-                f"Step {step} trains on {len(kept)} of {wanted} groups: no more passed the filter in {1 + refills} "
-                "batches. The rows may be too easy or too hard; algorithm.max_refills bounds the search."
-            )
-        counts = {"refills": refills, "filtered_groups": len(sampled) - len(kept), "groups": len(kept[:wanted])}
-        return sampled, kept[:wanted], counts
-
-    def _filtered(self, groups: list[Group]) -> list[Group]:
-        return [own for own in groups if len(rewards := rewards_of(own.completions)) and self.algorithm.keeps(rewards)]
-
-    def check(self, step: int, metrics: Metrics) -> None:
-        self.gap_guard.check(metrics["logprob_gap"], self.batch, step)
-        del self.batch  # its media would otherwise live through the next rollout
-
-    def evaluate(self, step: int) -> Metrics:
+    def evaluate(self, number: int) -> Metrics:
+        """Sample and score the held-out rows."""
         if self.eval_set is None:
             return {}
-        with self.rollouts.current(step) as engine:
+        with self.rollouts.synced_engine(number) as engine:
             metrics, answers = evaluate(self.eval_set, engine, self.learner.policy, self.rewards, self.config)
         engine.sleep()
-        self.run.log_answers(step, answers)
+        self.run.log_answers(number, answers)
         return metrics
 
-    def stored(self) -> tuple[dict[str, Named], dict[str, Any]]:
-        parts, _ = super().stored()
-        moving = {"reference": self._reference_weights()} if self.algorithm.settings.kl.refresh_every else {}
-        return parts | moving, {"kl_coef": self.algorithm.kl_coef}
+    def state(self) -> tuple[dict[str, NamedTensors], dict[str, Any]]:
+        """A resume also needs the KL coefficient, and the reference if it moves."""
+        tensors, _ = super().state()
+        if self.algorithm.settings.kl.refresh_every:
+            tensors["reference"] = self._reference_weights()
+        return tensors, {"kl_coef": self.algorithm.kl_coef}
 
-    def _reference_weights(self) -> Named:
-        assert self.experience.reference
-        with self.experience.reference.active():
-            yield from ((name, whole(weight)) for name, weight in self._policy_weights().items())
+    def _reference_weights(self) -> NamedTensors:
+        assert self.experience_maker.reference
+        with self.experience_maker.reference.active():
+            yield from ((name, full_tensor(weight)) for name, weight in self._policy_weights().items())
 
     def restore(self, checkpoint: Path) -> None:
-        if self.experience.reference and self.algorithm.settings.kl.refresh_every:
-            with self.experience.reference.active():
+        """Load what `state` gave."""
+        reference = self.experience_maker.reference
+        if reference and self.algorithm.settings.kl.refresh_every:
+            with reference.active():
                 load_weights_into(self._policy_weights(), read_tensors(checkpoint, "reference"))
         super().restore(checkpoint)
         self.algorithm.kl_coef = read_state(checkpoint)["kl_coef"]
 
     def _policy_weights(self) -> dict[str, Tensor]:
-        return {name: own for name, own in self.learner.optimizer.weights.items() if not name.startswith(CRITIC)}
+        weights = self.learner.optimizer.weights
+        return {name: weight for name, weight in weights.items() if not name.startswith(CRITIC)}

@@ -1,107 +1,128 @@
-"""Which weights sample which step: the newest, unless `rollout.sync_every` or `rollout.overlap` asks for older ones."""
+"""Each step's prompts and rollouts. The newest weights sample, unless `sync_every` or `overlap` asks for older ones."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
-import torch
-
-from lightrft import ranks
 from lightrft.config import Config
 from lightrft.data.dataset import Dataset
 from lightrft.data.order import derive_seed, group_seeds
 from lightrft.rollout.engine import Engine
+from lightrft.rollout.gap import PROBE_TOKENS, logprob_gap
 from lightrft.training.learner import Learner
 from lightrft.training.stopwatch import Stopwatch
-from lightrft.types import Group, Prompt, by_state, completions_of
-
-_PROBE_TOKENS = 16
+from lightrft.types import Group, Prompt, by_state
+from lightrft.utils import distributed
 
 
 @dataclass
-class Batch:
+class Rollout:
+    """One step's sampled groups."""
+
     groups: list[Group]  # this rank's
     staleness: int  # steps trained since the weights that sampled it
-    probe_gap: float | None  # for a stale batch, the gap of a small fresh sample, if the engine was synced just now
+    probe_gap: float | None  # if it is stale and the engine was synced just now: the gap of a small fresh sample
+
+
+class PromptBatch(NamedTuple):
+    """This rank's prompts of one step, and the seed of each one's group."""
+
+    prompts: list[Prompt]
+    seeds: list[int]
+
+
+class _Pending(NamedTuple):
+    batch: PromptBatch
+    version: int  # the steps that the sampling weights had been trained
+    wait: Callable[[], list[Group]]
 
 
 class Rollouts:
-    """Each rank samples its own share of the rows."""
+    """Keeps the engine's weights in step with the policy, and samples. Each rank takes its own share of the rows."""
 
     def __init__(self, config: Config, dataset: Dataset, learner: Learner, engine: Engine, steps: int) -> None:
         self.config, self.dataset, self.engine, self.steps = config, dataset, engine, steps
         self.policy, self.optimizer = learner.policy, learner.optimizer
-        self.synced: int | None = None  # the steps that the engine's weights have been trained
-        self.started: dict[int, tuple[int, Callable[[], list[Group]]]] = {}  # by step: `synced` then, and its groups
+        self.engine_version: int | None = None  # the steps that the engine's weights have been trained
+        self.pending: dict[int, _Pending] = {}  # by step: what has been started ahead
 
-    def take(self, step: int, timed: Stopwatch) -> Batch:
-        if step not in self.started:
-            self._start(step, step - 1, timed)
-        with timed("sample"):
-            version, wait = self.started.pop(step)
-            batch = Batch(wait(), step - 1 - version, None)
+    def prompts(self, step: int, timer: Stopwatch) -> PromptBatch:
+        """The prompts of `step`, with their media decoded."""
+        if step in self.pending:
+            return self.pending[step].batch
+        return self._load(step, self.config.train.seed, timer)
+
+    def generate(self, step: int, prompts: PromptBatch, timer: Stopwatch) -> Rollout:
+        """Sample a group for each of the step's prompts, or collect those that were started ahead."""
+        if step not in self.pending:
+            self._start_window(step, prompts, step - 1, timer)
+        with timer("sample"):
+            pending = self.pending.pop(step)
+            rollout = Rollout(pending.wait(), step - 1 - pending.version, None)
         following = self._window(step).stop
-        if self.config.rollout.overlap and following <= self.steps and following not in self.started:
-            if batch.staleness:
-                with timed("sync"):
-                    batch.probe_gap = self.probe(batch.groups[0].prompt, step - 1)
-            self._start(following, step - 1, timed)
+        if self.config.rollout.overlap and following <= self.steps and following not in self.pending:
+            if rollout.staleness:
+                with timer("sync"):
+                    rollout.probe_gap = self.probe(rollout.groups[0].prompt, step - 1)
+            self._start_window(following, self.prompts(following, timer), step - 1, timer)
         self.engine.sleep()
-        return batch
+        return rollout
 
-    def refill(self, step: int, attempt: int, timed: Stopwatch) -> list[Group]:
-        """One more batch for `step`, from the newest weights. Its rows have an order of their own, so that no
-        later step depends on how many refills there were."""
+    def refill(self, step: int, attempt: int, timer: Stopwatch) -> list[Group]:
+        """Sample one more batch for dynamic sampling, from the newest weights.
+
+        Its rows have an order of their own, so that no later step depends on how many refills there were.
+        """
         number = (step - 1) * self.config.algorithm.max_refills + attempt
-        with self.current(step - 1, timed) as engine:
-            wait = self._begin(engine, number, derive_seed(self.config.train.seed, "refill"), timed)
-            with timed("sample"):
-                groups = wait()
+        batch = self._load(number, derive_seed(self.config.train.seed, "refill"), timer)
+        with self.synced_engine(step - 1, timer) as engine, timer("sample"):
+            groups = engine.sample(*batch, self.config.rollout)
         self.engine.sleep()
         return groups
 
     @contextmanager
-    def current(self, trained: int, timed: Stopwatch | None = None) -> Iterator[Engine]:
-        """The engine, with the weights that the policy has now, after `trained` steps."""
-        with ExitStack() as held:
-            with timed("sync") if timed else nullcontext():
-                if self.synced != trained:
-                    for _, wait in self.started.values():  # what is under way ends on the weights that it began with
-                        wait()
+    def synced_engine(self, version: int, timer: Stopwatch | None = None) -> Iterator[Engine]:
+        """The engine, with the weights that the policy has now, after `version` steps."""
+        with ExitStack() as stack:
+            with timer("sync") if timer else nullcontext():
+                if self.engine_version != version:
+                    for pending in self.pending.values():  # what is under way ends on the weights that it began with
+                        pending.wait()
                     self.engine.sync()
-                    self.synced = trained
+                    self.engine_version = version
                 if not self.engine.has_own_weights:
-                    held.enter_context(self.optimizer.gathered())
+                    stack.enter_context(self.optimizer.gathered())
             yield self.engine
 
-    @torch.no_grad()
-    def probe(self, prompt: Prompt, trained: int) -> float:
-        """The widest log-prob gap, among the ranks, of a few tokens that are sampled now."""
+    def probe(self, prompt: Prompt, version: int) -> float:
+        """Sample a few tokens now, and return the widest sampler-trainer gap among the ranks."""
         rollout = self.config.rollout
-        short = rollout.model_copy(update={"samples": 2, "max_new_tokens": min(_PROBE_TOKENS, rollout.max_new_tokens)})
-        with self.current(trained) as engine:
-            groups = by_state(engine.sample([prompt], [derive_seed("probe", trained)], short))
+        short = rollout.model_copy(update={"samples": 2, "max_new_tokens": min(PROBE_TOKENS, rollout.max_new_tokens)})
+        with self.synced_engine(version) as engine:
+            groups = by_state(engine.sample([prompt], [derive_seed("probe", version)], short))
         self.engine.sleep()
-        sampled = torch.tensor([value for own in completions_of(groups) for value in own.logprobs])
-        scored = self.optimizer.forward(lambda: self.policy(groups, rollout.temperature).logprobs)
-        return max(ranks.gather(float((scored.cpu() - sampled).abs().mean())))
+        return logprob_gap(groups, lambda: self.optimizer.forward(lambda: self.policy(groups, rollout.temperature)[0]))
 
     def _window(self, step: int) -> range:
         """`step` and the later ones that are sampled from the same weights."""
         return range(step, min(step + -step % self.config.rollout.sync_every, self.steps) + 1)
 
-    def _start(self, first: int, trained: int, timed: Stopwatch) -> None:
-        """A whole window at once, so that no engine has to keep old weights, and evaluation may sync at any time."""
-        with self.current(trained, timed) as engine:
+    def _start_window(self, first: int, first_batch: PromptBatch, version: int, timer: Stopwatch) -> None:
+        """Start a whole window, so that no engine has to keep old weights, and evaluation may sync at any time."""
+        with self.synced_engine(version, timer) as engine:
             for step in self._window(first):
-                self.started[step] = trained, cache(self._begin(engine, step, self.config.train.seed, timed))
+                batch = first_batch if step == first else self.prompts(step, timer)
+                with timer("sample"):
+                    self.pending[step] = _Pending(batch, version, cache(engine.start(*batch, self.config.rollout)))
 
-    def _begin(self, engine: Engine, number: int, seed: int, timed: Stopwatch) -> Callable[[], list[Group]]:
-        rollout = self.config.rollout
-        with timed("data"):
-            rows, upcoming = (self.dataset.rows_for_step(own, rollout.prompts, seed) for own in (number, number + 1))
-            is_step = seed == self.config.train.seed  # whether another refill follows is not known
-            prompts = self.dataset.prompts(ranks.own(rows), ranks.own(upcoming) if is_step else ())
-        with timed("sample"):
-            return engine.start(prompts, ranks.own(group_seeds(rows, number, seed)), rollout)
+    def _load(self, number: int, seed: int, timer: Stopwatch) -> PromptBatch:
+        """Batch `number` in the order that `seed` gives. Workers go on to decode the next step's media."""
+        size = self.config.rollout.prompts
+        with timer("data"):
+            rows = self.dataset.rows_for_step(number, size, seed)
+            is_refill = seed != self.config.train.seed  # whether another one follows is not known
+            upcoming = [] if is_refill else self.dataset.rows_for_step(number + 1, size, seed)
+            prompts = self.dataset.prompts(distributed.local_share(rows), distributed.local_share(upcoming))
+        return PromptBatch(prompts, distributed.local_share(group_seeds(rows, number, seed)))

@@ -4,12 +4,12 @@ from torch import Tensor
 
 from lightrft.data.dataset import Dataset
 from lightrft.errors import UserError
-from lightrft.models.packing import Pack
-from lightrft.training.supervised import SupervisedTrainer
+from lightrft.training.learner import Learner
+from lightrft.training.supervised import Objective
 from lightrft.types import Completion, Group, Prompt, completions_of
 
 
-class ReplyTrainer(SupervisedTrainer):
+class SFTObjective(Objective):
     command = "sft"
 
     def replies(self, dataset: Dataset, prompt: Prompt) -> list[Completion]:
@@ -27,5 +27,5 @@ class ReplyTrainer(SupervisedTrainer):
     def count(self, groups: list[Group]) -> int:
         return sum(len(reply.token_ids) for reply in completions_of(groups))
 
-    def sums(self, pack: Pack) -> dict[str, Tensor]:
-        return {"loss": -self.learner.optimizer.forward(lambda: self.learner.policy(pack).logprobs).sum()}
+    def sums(self, learner: Learner, micro_batch: list[Group]) -> dict[str, Tensor]:
+        return {"loss": -learner.optimizer.forward(lambda: learner.policy(micro_batch).logprobs).sum()}

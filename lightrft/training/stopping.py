@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import NoReturn
 
-from lightrft import ranks
+from lightrft.utils import distributed
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ECHO_SECONDS = 1.0  # a launcher passes on a signal that its ranks have had already
@@ -22,7 +22,7 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
     def note(number: int, frame: object) -> None:
         if not received:
             received.append((number, monotonic()))
-            if ranks.rank() == 0:  # print() must not be entered twice
+            if distributed.rank() == 0:  # print() must not be entered twice
                 os.write(2, b"Stopping after this step, with a checkpoint. Once more stops at once.\n")
         elif monotonic() - received[0][1] > _ECHO_SECONDS:
             end_by(number)
@@ -30,7 +30,7 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, note) for number in _SIGNALS if is_main}
     try:
-        yield lambda: max(ranks.gather(received[0][0] if received else 0))
+        yield lambda: max(distributed.gather(received[0][0] if received else 0))
     finally:
         for number, handler in before.items():
             signal.signal(number, handler or signal.SIG_DFL)

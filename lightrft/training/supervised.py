@@ -1,122 +1,107 @@
-"""Training on given replies, on the same packs: what `sft` and `reward-model` share."""
+"""The trainer of `sft` and `reward-model`: given replies, on the same micro-batches as RL."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from lightrft import ranks
-from lightrft.config import Config
-from lightrft.console import warn
-from lightrft.data.dataset import Dataset, Rows
-from lightrft.data.findings import accept
-from lightrft.errors import UserError
+from lightrft.data.dataset import Dataset
 from lightrft.models.families.base import Family
-from lightrft.models.packing import Pack
-from lightrft.training.batches import balance, is_filler, own_packs, shared
-from lightrft.training.learner import load_learner
-from lightrft.training.loop import run_training
-from lightrft.training.memory import plan_run, workload_of
+from lightrft.runs.folder import RunFolder
+from lightrft.training.batches import balance, gather_groups, is_filler, local_micro_batches
+from lightrft.training.learner import Learner
 from lightrft.training.memory.retry import retrying_passes
-from lightrft.training.parallel import start_ranks
-from lightrft.training.preflight import open_inputs, revalidated, survey_for_replies
-from lightrft.training.run_folder import RunFolder
-from lightrft.training.trainer import Metrics, Trainer
-from lightrft.types import Completion, Group, Prompt, completions_of
+from lightrft.training.trainer import Trainer
+from lightrft.types import Completion, Group, Metrics, Prompt, completions_of
+from lightrft.utils import distributed
 
 
-class SupervisedTrainer(Trainer):
+class Objective:
+    """What a supervised command learns: the replies that it reads from a row, and their loss. It holds no weights."""
+
     command: str
-    run: RunFolder
-    is_scorer = False
+    trains_scorer = False  # a network with a scalar head, instead of the policy
 
-    def __init__(self, config: Config, family: Family, dataset: Dataset, eval_set: Dataset | None) -> None:
-        self.config, self.family, self.dataset, self.eval_set = config, family, dataset, eval_set
+    def __init__(self, family: Family) -> None:
+        self.family = family
 
     def replies(self, dataset: Dataset, prompt: Prompt) -> list[Completion]:
-        """Raises a `UserError` for a row that is unfit."""
+        """The row's replies. Raises a `UserError` for a row that has none to learn from."""
         raise NotImplementedError
 
     def count(self, groups: list[Group]) -> int:
-        """What the loss is a mean over."""
+        """How many terms the loss is a mean of."""
         raise NotImplementedError
 
-    def sums(self, pack: Pack) -> dict[str, Tensor]:
-        """The pack's summed `loss`, and any other metric."""
+    def sums(self, learner: Learner, micro_batch: list[Group]) -> dict[str, Tensor]:
+        """The micro-batch's summed `loss`, and any other metric."""
         raise NotImplementedError
+
+    def min_micro_batch_tokens(self, groups: list[Group]) -> int:
+        """The smallest micro-batch on which the loss can be computed."""
+        return 0
 
     def longest_reply(self, dataset: Dataset, prompt: Prompt) -> int:
+        """In tokens."""
         return max(len(reply.token_ids) for reply in self.replies(dataset, prompt))
 
-    def budget(self, groups: list[Group]) -> int:
-        return self.config.train.micro_batch_tokens
 
-    def step(self, step: int) -> Metrics:
+class SupervisedTrainer(Trainer):
+    """Minimises an `Objective` with one optimiser step for each batch of rows."""
+
+    def __init__(
+        self, objective: Objective, learner: Learner, run: RunFolder, dataset: Dataset, eval_set: Dataset | None
+    ) -> None:
+        super().__init__(learner, run, eval_set)
+        self.objective, self.dataset = objective, dataset
+
+    def step(self, number: int) -> Metrics:
+        """Train on one batch of rows."""
         size, seed = self.config.rollout.prompts, self.config.train.seed
-        rows, upcoming = (self.dataset.rows_for_step(own, size, seed) for own in (step, step + 1))
-        groups = self._groups(self.dataset, rows, upcoming)
-        metrics = _means(self._pass(groups)) | self.learner.optimizer.step()
-        self.run.log_samples(step, groups)
+        rows = self.dataset.rows_for_step(number, size, seed)
+        groups = self._load(self.dataset, rows, upcoming=self.dataset.rows_for_step(number + 1, size, seed))
+        metrics = _means(self._run(groups)) | self.learner.optimizer.step()
+        self.run.log_samples(number, groups)
         return metrics | {"skipped_updates": int(not math.isfinite(metrics["grad_norm"]))}
 
     @torch.no_grad()
-    def evaluate(self, step: int) -> Metrics:
+    def evaluate(self, number: int) -> Metrics:
+        """The mean loss on the held-out rows."""
         if self.eval_set is None:
             return {}
         rows, size = self.eval_set.usable, self.config.rollout.prompts
         totals: Counter[str] = Counter()
-        for at in range(0, len(rows), size):
-            totals.update(self._pass(self._groups(self.eval_set, rows[at : at + size])))
+        for start in range(0, len(rows), size):
+            totals.update(self._run(self._load(self.eval_set, rows[start : start + size])))
         return {name: value for name, value in _means(totals).items() if name != "tokens"}
 
-    def _groups(self, dataset: Dataset, rows: Sequence[int], upcoming: Sequence[int] = ()) -> list[Group]:
-        prompts = dataset.prompts(ranks.own(list(rows)), ranks.own(list(upcoming)))
-        groups = shared([Group(prompt, self.replies(dataset, prompt)) for prompt in prompts])
+    def _load(self, dataset: Dataset, rows: Sequence[int], upcoming: Sequence[int] = ()) -> list[Group]:
+        prompts = dataset.prompts(distributed.local_share(list(rows)), distributed.local_share(list(upcoming)))
+        groups = gather_groups([Group(prompt, self.objective.replies(dataset, prompt)) for prompt in prompts])
         balance(groups, dataset)
         return groups
 
-    def _pass(self, groups: list[Group]) -> Metrics:
-        """The sums over all ranks. With gradients on, it also accumulates the mean loss's."""
-        optimizer, count = self.learner.optimizer, self.count(groups)
+    def _run(self, groups: list[Group]) -> Metrics:
+        """The objective's sums over all ranks. With gradients on, it also accumulates the mean loss's gradient."""
+        optimizer, count = self.learner.optimizer, self.objective.count(groups)
 
         def attempt() -> Counter[str]:
             totals: Counter[str] = Counter()
-            for pack in own_packs(groups, self.budget(groups), optimizer.in_step):
-                sums = self.sums(pack)
+            max_tokens = max(self.config.train.micro_batch_tokens, self.objective.min_micro_batch_tokens(groups))
+            for micro_batch in local_micro_batches(groups, max_tokens, optimizer.in_lockstep):
+                sums = self.objective.sums(self.learner, micro_batch)
                 if torch.is_grad_enabled():
-                    optimizer.backward(sums["loss"] * (not is_filler(pack)) / count)
-                if not is_filler(pack):
+                    optimizer.backward(sums["loss"] * (not is_filler(micro_batch)) / count)
+                if not is_filler(micro_batch):
                     totals.update({name: value.item() for name, value in sums.items()})
             return totals
 
         local_totals = retrying_passes(attempt, groups, self.learner, self.config.train)
         tokens = sum(len(reply.token_ids) for reply in completions_of(groups))
-        return ranks.summed(local_totals) | {"count": count, "tokens": tokens}
+        return distributed.sum_metrics(local_totals) | {"count": count, "tokens": tokens}
 
 
 def _means(sums: Metrics) -> Metrics:
     return {name: total / (1 if name == "tokens" else sums["count"]) for name, total in sums.items() if name != "count"}
-
-
-def run_supervised(kind: type[SupervisedTrainer], config: Config, rows: Rows | None, eval_rows: Rows | None) -> Path:
-    start_ranks(config := revalidated(config))
-    if config.agent:
-        raise UserError(f"{kind.command} reads rows of replies, not an agent's tasks. Set agent=null.")
-    changed = config.model_dump(exclude_defaults=True, exclude={"rollout": {"prompts"}, "eval": {"every"}})
-    parts = ("rewards", "reward_settings", "algorithm", "rollout", "eval")
-    if unread := [f"{part}.{key}" for part in parts for key in changed.get(part, {})]:
-        warn(f"{kind.command} samples nothing, so it does not read {', '.join(unread)}.")
-    family, dataset, eval_set = open_inputs(config, rows, eval_rows)
-    trainer = kind(config, family, dataset, eval_set)
-    accept(*(found := survey_for_replies(kind.command, family, trainer.longest_reply, dataset, eval_set)))
-    plan = plan_run(config, workload_of(kind.command, config, family, found))
-
-    def loaded(run: RunFolder, steps: int) -> nullcontext[Trainer]:
-        trainer.run, trainer.learner = run, load_learner(config, family, kind.is_scorer)
-        return nullcontext(trainer)
-
-    return run_training(config, dataset, {"command": kind.command}, plan, loaded)

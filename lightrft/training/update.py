@@ -1,91 +1,83 @@
-"""The update: packs through the policy and the critic, the loss, the optimiser."""
+"""The update: micro-batches go through the policy and the critic, the loss, and the optimiser."""
 
 import math
 from collections import Counter
+from dataclasses import replace
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightrft import ranks
-from lightrft.algorithms.algorithm import Algorithm, Tokens
+from lightrft.algorithms.algorithm import Algorithm
 from lightrft.config import Config
-from lightrft.models.packing import Pack
-from lightrft.training.batches import is_filler, own_packs
+from lightrft.runs.checkpoint import CRITIC
+from lightrft.training.batches import MicroBatch, MiniBatch, is_filler
 from lightrft.training.learner import Learner
 from lightrft.training.memory.retry import retrying_passes
-from lightrft.training.optimizer import CRITIC
-from lightrft.types import Group, completions_of
+from lightrft.types import Completion, Metrics, completions_of
+from lightrft.utils import distributed
 
 _ALWAYS_LOGGED = ("loss", "kl", "entropy", "grad_norm", "logprob_gap")
 
 
-def update(learner: Learner, algorithm: Algorithm, minibatches: list[list[Group]], config: Config) -> dict[str, Any]:
-    """One optimiser step for each mini-batch of each epoch. Returns their mean metrics."""
+def update(learner: Learner, algorithm: Algorithm, minibatches: list[MiniBatch], config: Config) -> Metrics:
+    """Take one optimiser step for each mini-batch of each epoch. Returns their mean metrics."""
     updates, skipped = [], 0
-    for groups in minibatches * algorithm.settings.epochs:
-        metrics = accumulate_gradient(learner, algorithm, groups, config)
+    for minibatch in minibatches * algorithm.settings.epochs:
+        metrics = accumulate_gradient(learner, algorithm, minibatch, config)
         if metrics["update_kl"] > (algorithm.settings.kl.stop_at or math.inf):
             learner.optimizer.step(apply=False)
             break
         norms = learner.optimizer.step()
         skipped += not all(map(math.isfinite, norms.values()))
         updates.append(metrics | norms)
-    means = {name: fmean(own[name] for own in updates) for first in updates[:1] for name in first}
+    means = {name: fmean(metrics[name] for metrics in updates) for name in updates[0]} if updates else {}
     return dict.fromkeys(_ALWAYS_LOGGED) | means | {"updates": len(updates), "skipped_updates": skipped}
 
 
-def accumulate_gradient(
-    learner: Learner, algorithm: Algorithm, groups: list[Group], config: Config
-) -> dict[str, float]:
+def accumulate_gradient(learner: Learner, algorithm: Algorithm, minibatch: MiniBatch, config: Config) -> Metrics:
     """Add this rank's part of one update's gradient. The metrics are those of all ranks."""
-    without_old = [completion for completion in completions_of(groups) if "old" not in completion.per_token]
+    optimizer, device = learner.optimizer, learner.policy.device
 
-    def attempt() -> Counter[str]:
-        for completion in without_old:  # an attempt that ran out of memory has given some of them theirs
-            completion.per_token.pop("old", None)
+    def attempt() -> tuple[Counter[str], dict[Completion, Tensor]]:
         sums: Counter[str] = Counter()
-        for pack in own_packs(groups, config.train.micro_batch_tokens, learner.optimizer.in_step):
-            losses, measured = _losses(learner, algorithm, pack, config.rollout.temperature)
-            learner.optimizer.backward(torch.stack(list(losses.values())).sum())
-            if not is_filler(pack):
-                totals = torch.stack([value.detach().sum().float() for value in (losses | measured).values()])
-                sums.update(dict(zip(losses | measured, totals.tolist(), strict=True)))
-        return sums
+        first_logprobs: dict[Completion, Tensor] = {}
+        for micro_batch in minibatch.micro_batches(config.train.micro_batch_tokens, device, optimizer.in_lockstep):
+            losses, token_metrics, logprobs = _compute_losses(learner, algorithm, micro_batch, config)
+            optimizer.backward(torch.stack(list(losses.values())).sum())
+            if is_filler(micro_batch.groups):
+                continue
+            measured = losses | token_metrics
+            totals = torch.stack([value.detach().sum().float() for value in measured.values()])
+            sums.update(dict(zip(measured, totals.tolist(), strict=True)))
+            if micro_batch.experience.old_logprobs is None and algorithm.settings.epochs > 1:
+                pieces = logprobs.cpu().split(micro_batch.experience.lengths.tolist())
+                first_logprobs.update(zip(completions_of(micro_batch.groups), pieces, strict=True))
+        return sums, first_logprobs
 
-    sums = retrying_passes(attempt, groups, learner, config.train)
-    tokens = sum(len(completion.token_ids) for completion in completions_of(groups))
-    return {name: total if name.endswith("loss") else total / tokens for name, total in ranks.summed(sums).items()}
+    sums, first_logprobs = retrying_passes(attempt, minibatch.groups, learner, config.train)
+    for completion, logprobs in first_logprobs.items():  # the step's first pass is the old policy of later epochs
+        minibatch.experiences[completion] = replace(minibatch.experiences[completion], old_logprobs=logprobs)
+    tokens = sum(len(completion.token_ids) for completion in completions_of(minibatch.groups))
+    totals = distributed.sum_metrics(sums)
+    return {name: total if name.endswith("loss") else total / tokens for name, total in totals.items()}
 
 
-def _losses(learner: Learner, algorithm: Algorithm, pack: Pack, temperature: float) -> tuple[Tokens, Tokens]:
-    """The pack's part of each loss, and what is measured on each token."""
-    policy, critic, completions = learner.policy, learner.critic, completions_of(pack)
-    has_bonus = bool(algorithm.settings.entropy.coef)
-    (logprobs, entropy), values = learner.optimizer.forward(
-        lambda: (tuple(policy(pack, temperature, has_bonus)), critic(pack) if critic else None)
-    )
-    sizes = [len(completion.token_ids) for completion in completions]
-    if "old" not in completions[0].per_token:
-        for completion, own in zip(completions, logprobs.detach().cpu().split(sizes), strict=True):
-            completion.per_token["old"] = own
-    known = _Columns([completion.per_token for completion in completions], policy.device)
-    lengths = torch.tensor(sizes, device=policy.device)
-    weights = torch.tensor([own.weight for own in completions], device=policy.device).repeat_interleave(lengths)
+def _compute_losses(
+    learner: Learner, algorithm: Algorithm, micro_batch: MicroBatch, config: Config
+) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
+    """The micro-batch's part of each loss, its per-token metrics, and the policy's log-probs [tokens]."""
+    groups, experience = micro_batch.groups, micro_batch.experience
+    has_entropy_bonus = bool(algorithm.settings.entropy.coef)
 
-    loss, measured = algorithm.token_losses(logprobs, entropy, known, lengths)
-    losses = {"loss": loss}
+    def forward() -> tuple[Tensor, Tensor, Tensor | None]:  # one call for both networks, as ZeRO needs
+        logprobs, entropy = learner.policy(groups, config.rollout.temperature, has_entropy_bonus)
+        return logprobs, entropy, learner.critic(groups) if learner.critic else None
+
+    logprobs, entropy, values = learner.optimizer.forward(forward)
+    policy_loss, token_metrics = algorithm.policy_loss(logprobs, entropy, experience)
+    token_losses = {"loss": policy_loss}
     if values is not None:
-        losses[f"{CRITIC}loss"] = algorithm.value_losses(values, known, lengths)
-    return {name: (own * weights).sum() for name, own in losses.items()}, measured
-
-
-class _Columns(dict[str, Tensor]):
-    """The completions' columns end to end, each joined when it is first read."""
-
-    def __init__(self, parts: list[Tokens], device: torch.device) -> None:
-        self.parts, self.device = parts, device
-
-    def __missing__(self, name: str) -> Tensor:
-        return self.setdefault(name, torch.cat([part[name] for part in self.parts]).to(self.device))
+        token_losses[f"{CRITIC}loss"] = algorithm.value_loss(values, experience)
+    losses = {name: (loss * experience.loss_weight).sum() for name, loss in token_losses.items()}
+    return losses, token_metrics, logprobs.detach()

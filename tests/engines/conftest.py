@@ -1,8 +1,8 @@
 import pytest
 from rig import KEY
 
-from lightrft.client import KEY_VARIABLE
 from lightrft.rollout import weights
+from lightrft.utils.http import KEY_VARIABLE
 
 
 @pytest.fixture(autouse=True)

@@ -14,9 +14,9 @@ import yaml
 from helpers import audio_rows, prompts_for, read_log, small_config, varied
 
 import lightrft
-from lightrft.client import KEY_VARIABLE, Client
 from lightrft.config.rollout import Sampling
 from lightrft.types import completions_of
+from lightrft.utils.http import KEY_VARIABLE, Client
 
 ENGINE = os.environ["LIGHTRFT_TEST_ENGINE"]
 KEY = "test-key"

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from lightrft import UserError
 from lightrft.models.families import load_family
 from lightrft.rollout.adapter import configured_rank
-from lightrft.rollout.child import as_flags
+from lightrft.rollout.server.process import as_flags
 from lightrft.rollout.sglang.setup import sglang_colocated_setup, sglang_setup
 from lightrft.rollout.support import check_engine
 from lightrft.rollout.vllm.setup import vllm_colocated_setup, vllm_server_setup

@@ -7,7 +7,7 @@ from helpers import ROOT, make_policy, noise, nudge, prompts_for, sample
 from media import picture, video
 from rig import ENGINE, assert_ended, assert_in_sync, descendants, engine_config, only_vllm, served, train
 
-from lightrft.models.export import export_model
+from lightrft.runs.export import export_model
 
 TEXT = [{"prompt": "Only text"}]
 CLIPS = [{"prompt": "One", "audio": noise(9000)}, {"prompt": "Two", "audio": [noise(5000, 1), noise(16_321, 2)]}]

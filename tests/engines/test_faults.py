@@ -30,14 +30,14 @@ from rig import (
 
 import lightrft
 from lightrft import RunError, UserError
-from lightrft.client import KEY_VARIABLE
+from lightrft.commands.evaluate import run_eval
 from lightrft.config.rollout import Sampling
-from lightrft.data.files import write_rows
-from lightrft.eval_command import run_eval
+from lightrft.data.sources.files import write_rows
 from lightrft.rollout import make_engine
 from lightrft.rollout.sglang.engine import SGLangEngine
 from lightrft.rollout.vllm.local import LocalVLLM
 from lightrft.rollout.vllm.remote import RemoteVLLM
+from lightrft.utils.http import KEY_VARIABLE
 
 REMOTE = {"vllm": RemoteVLLM, "sglang": SGLangEngine}[ENGINE]
 TRAINED = "model.train=projector,language"

@@ -18,10 +18,10 @@ from helpers import (
     tone_or_noise,
     varied,
 )
+from hf_oracle import HFOracle
 from report import Skipped, output_of
 from safetensors.torch import load_file
 from stand_ins import rows_for, write_stand_in
-from stock import Stock
 
 import lightrft
 from lightrft.config.model import ModelConfig
@@ -107,7 +107,7 @@ def equality(device, folder, family):
     parts = ["language"] if family == "text" else ["encoder", "projector", "language"]
     for label, checkpointing, settings in (("all weights", False, {"train": parts}), ("LoRA", True, {"lora": {}})):
         policy = nudge(make_policy(model, checkpointing, device=device, dtype=dtype, **settings), 0.02)
-        yield from _judge(f"{dtype}, {label}", errors_against(Stock(policy), policy, rows_for(family)), dtype)
+        yield from _judge(f"{dtype}, {label}", errors_against(HFOracle(policy), policy, rows_for(family)), dtype)
 
 
 def nf4(device, folder):
@@ -118,7 +118,7 @@ def nf4(device, folder):
     _prepare_small_check(device)
     model, dtype = write_stand_in("Qwen2-Audio", folder / "model"), dtype_for(device)
     policy = nudge(make_policy(model, device=device, dtype=dtype, lora={}, quantize="nf4"), 0.02)
-    stock, weights = Stock(make_policy(model, lora={})), dict(policy.model.named_parameters())
+    stock, weights = HFOracle(make_policy(model, lora={})), dict(policy.model.named_parameters())
     quantized = [name for name, weight in weights.items() if isinstance(weight, bnb.nn.Params4bit)]
     assert quantized
     weights |= {name: bnb.functional.dequantize_4bit(weights[name], weights[name].quant_state) for name in quantized}

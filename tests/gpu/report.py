@@ -32,7 +32,7 @@ TOTAL_SECONDS = 570  # which leaves time to delete the models within 10 minutes
 PACKAGES = ("torch", "transformers", "peft", "accelerate", "bitsandbytes", "numpy")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _TAIL_LINES, _LINE_LENGTH = 30, 400
-_PRELOADED = ("checks", "step_times", "lightrft.training.rl_command", "peft.tuners.lora.bnb")
+_PRELOADED = ("checks", "step_times", "lightrft.commands.train", "peft.tuners.lora.bnb")
 _SKIPPED = 77  # a child's exit code
 
 

@@ -30,7 +30,7 @@ from stand_ins import FAMILIES, rows_for, write_stand_in
 
 import lightrft
 from lightrft.config.model import ModelConfig
-from lightrft.data.files import write_rows
+from lightrft.data.sources.files import write_rows
 from lightrft.models import attention, hardware
 from lightrft.models.network import Network
 
@@ -195,7 +195,7 @@ def test_a_long_completion_is_scored_through_a_mask_that_holds_no_memory(audio_m
         return logprobs.detach().cpu(), policy.model.get_input_embeddings().weight.grad.cpu()
 
     torch.testing.assert_close(*on_both(score), atol=1e-4, rtol=0)
-    mask = attention.PackLayout([(2000, [20_000])], torch.device("cpu")).masks[1]
+    mask = attention.MicroBatchLayout([(2000, [20_000])], torch.device("cpu")).masks[1]
     assert (mask.seq_len_q, mask.seq_len_kv) == (20_000, 22_000)
     assert mask.untyped_storage().nbytes() == 0
 

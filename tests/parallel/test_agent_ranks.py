@@ -5,7 +5,7 @@ import pytest
 from helpers import ROOT, TORCHRUN, read_log, small_config
 
 import lightrft
-from lightrft.data.files import write_rows
+from lightrft.data.sources.files import write_rows
 
 
 def test_two_sharded_ranks_play_the_same_phases_as_one(text_model, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 import yaml
 from helpers import ROOT, read_log, small_config
 
-from lightrft.data.files import write_rows
+from lightrft.data.sources.files import write_rows
 
 
 @pytest.fixture

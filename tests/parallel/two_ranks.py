@@ -13,7 +13,7 @@ from helpers import audio_rows, small_config, varied
 from media import picture
 
 import lightrft
-from lightrft import ranks
+from lightrft.utils import distributed
 
 MODES = {  # ZeRO-3 is last, because it replaces torch's `linear` for good
     "ddp": "parallel=ddp",
@@ -68,7 +68,7 @@ def poisoned_once():
     met = []
 
     def loss(logprobs, old, advantages, lengths):
-        is_poisoned = not met and ranks.rank() == ranks.count() - 1
+        is_poisoned = not met and distributed.rank() == distributed.world_size() - 1
         met.append(True)
         return -advantages * logprobs * (torch.nan if is_poisoned else 1)
 
@@ -113,13 +113,13 @@ if __name__ == "__main__":
         for case in cases_of(mode):
             print(f"{mode}: {case}", flush=True)
             run(models, folder / mode / case, case, *keys)
-        if ranks.rank() == 0:
+        if distributed.rank() == 0:
             copy_first_step(folder / "single" / RESUMED, folder / mode / "resumed")
         run(models, folder / mode / "resumed", RESUMED, *keys)
         if mode == "ddp-offload":
             run(models, folder / mode / "8-bit", "sft", *keys, EIGHT_BIT)
         if mode in CONVERTING:
-            if ranks.rank() == 0:
+            if distributed.rank() == 0:
                 copy_first_step(folder / "single" / "8-bit", folder / mode / "converted")
             run(models, folder / mode / "converted", "sft", *keys)
             run_from_adapter(models, folder, mode, *keys)

@@ -1,7 +1,6 @@
 """One file for each family of models. A new family is a subclass of `Family`, listed here."""
 
 from lightrft.config.model import ModelConfig
-from lightrft.console import quiet_libraries
 from lightrft.models.families.base import Family
 from lightrft.models.families.generic import Generic, multimodal_class
 from lightrft.models.families.qwen2_audio import Qwen2Audio
@@ -11,6 +10,7 @@ from lightrft.models.families.qwen_vl import QwenVL
 from lightrft.models.families.smolvlm import SmolVLM
 from lightrft.models.families.text import Text
 from lightrft.models.source import model_folder, read_config
+from lightrft.utils.console import quiet_libraries
 
 FAMILIES: list[type[Family]] = [Qwen2Audio, QwenOmni, QwenVL, Qwen3VL, SmolVLM]
 

@@ -46,7 +46,7 @@ class Family:
     sample_rate = 16_000
     longest_audio: float | None = None  # seconds
     frame_pixels = 768 * 28 * 28  # the most of a video's frame that the model is shown
-    hears_video = False
+    supports_video_audio = False
     engines: tuple[str, ...] = ("vllm", "sglang")  # that can sample it, beside the built-in one
 
     def __init__(self, folder: Path, config: Any, settings: ModelConfig) -> None:
@@ -85,19 +85,31 @@ class Family:
             raise UserError(f"the model's chat template refuses these messages: {error}") from None
         return text
 
-    def prepare(self, messages: list[Message], media: list[Media]) -> tuple[str, list[int], EasyDict]:
-        """The rendered prompt, its token ids with the media expanded, and the model's other kwargs."""
-        for message in messages:
-            for part in message["content"]:
-                self._refuse_media_tokens(part.get("text", ""))
-        text = self.render(messages)
-        text.encode()  # a lone surrogate fails here with a reason, and in the tokenizer without one
-        return text, *self.expand(text, media)
+    def build_prompt(
+        self,
+        row_id: str,
+        row: dict[str, Any],
+        messages: list[Message],
+        media: list[Media],
+        index: int = -1,
+        text: str | None = None,
+    ) -> Prompt:
+        """Render the messages, expand the media's placeholders, and build the model's kwargs.
 
-    def expand(self, text: str, media: list[Media]) -> tuple[list[int], EasyDict]:
-        inputs = self.process(text, media) if media else EasyDict(input_ids=torch.tensor([self.prompt_ids(text)]))
-        inputs.pop("attention_mask", None)
-        return inputs.pop("input_ids")[0].tolist(), inputs
+        `text` replaces what the chat template would render.
+        """
+        if text is None:
+            for message in messages:
+                for part in message["content"]:
+                    self._refuse_media_tokens(part.get("text", ""))
+            text = self.render(messages)
+            text.encode()  # a lone surrogate fails here with a reason, and in the tokenizer without one
+        if not media:
+            return Prompt(row_id, row, messages, text, self.prompt_ids(text), media, EasyDict(), index=index)
+        model_kwargs = self.process(text, media)
+        model_kwargs.pop("attention_mask", None)
+        token_ids = model_kwargs.pop("input_ids")[0].tolist()
+        return Prompt(row_id, row, messages, text, token_ids, media, model_kwargs, index=index)
 
     def tokenize(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False)
@@ -118,9 +130,9 @@ class Family:
         except ValueError as error:
             raise UserError(f"{source}: the model's processor refuses it: {error}") from None
 
-    def stock_inputs(self, prompt: Prompt) -> dict[str, Any]:
+    def hf_inputs(self, prompt: Prompt) -> dict[str, Any]:
         """The prompt's kwargs as the stock model's `forward` takes them, for the plain path."""
-        return dict(prompt.inputs)
+        return dict(prompt.model_kwargs)
 
     def video_size(self, frames: int) -> dict[str, int]:
         """The least and the most pixels of a video, as its processor counts them."""

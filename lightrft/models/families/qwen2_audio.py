@@ -49,10 +49,10 @@ class Qwen2Audio(Family):
             feature_attention_mask=mel.attention_mask,  # [clips, frames]
         )
 
-    def stock_inputs(self, prompt: Prompt) -> dict[str, Any]:
+    def hf_inputs(self, prompt: Prompt) -> dict[str, Any]:
         if not prompt.media:
             return {}
-        mel, mask = prompt.inputs.audio_values, prompt.inputs.feature_attention_mask
+        mel, mask = prompt.model_kwargs.audio_values, prompt.model_kwargs.feature_attention_mask
         padding = (0, self.extractor.nb_max_frames - mel.shape[-1])
         return {"input_features": F.pad(mel, padding), "feature_attention_mask": F.pad(mask, padding)}
 
@@ -69,7 +69,7 @@ class Qwen2Audio(Family):
     def items(self, prompt: Prompt) -> list[Item]:
         if not prompt.media:
             return []
-        clips = zip(prompt.inputs.audio_values, prompt.inputs.feature_attention_mask.sum(1), strict=True)
+        clips = zip(prompt.model_kwargs.audio_values, prompt.model_kwargs.feature_attention_mask.sum(1), strict=True)
         # The convolutions' last output reads two frames past the clip, which are silence rather than zeros.
         return [Item(self.audio_id, {"mel": mel[:, : frames + 2], "frames": frames}) for mel, frames in clips]
 

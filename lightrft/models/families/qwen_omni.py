@@ -25,7 +25,7 @@ class QwenOmni(QwenVL):
         "<|IMAGE|>", "<|VIDEO|>", "<|vision_pad|>", "<|vision_bos|>", "<|vision_eos|>",
     )  # fmt: skip
     kinds = ("audio", "image", "video")
-    hears_video = True
+    supports_video_audio = True
     slot = re.compile(r"(<\|(?:audio|vision)_bos\|><\|(?:AUDIO|IMAGE|VIDEO)\|><\|(?:audio|vision)_eos\|>)")
 
     def __init__(self, folder: Path, config: Any, settings: ModelConfig) -> None:
@@ -56,8 +56,10 @@ class QwenOmni(QwenVL):
             inputs.audio_values = inputs.pop("input_features")  # [clips, mel bins, frames]
         return inputs
 
-    def stock_inputs(self, prompt: Prompt) -> dict[str, Any]:
-        inputs = {"input_features" if name == "audio_values" else name: own for name, own in prompt.inputs.items()}
+    def hf_inputs(self, prompt: Prompt) -> dict[str, Any]:
+        inputs = {
+            "input_features" if name == "audio_values" else name: own for name, own in prompt.model_kwargs.items()
+        }
         return inputs | {"use_audio_in_video": any(item.sound for item in prompt.media)}
 
     def other_spellings(self, name: str) -> tuple[str, ...]:
@@ -79,8 +81,10 @@ class QwenOmni(QwenVL):
 
     def items(self, prompt: Prompt) -> list[Item]:
         items = super().items(prompt)
-        if "audio_values" in prompt.inputs:
-            clips = zip(prompt.inputs.audio_values, prompt.inputs.feature_attention_mask.sum(1), strict=True)
+        if "audio_values" in prompt.model_kwargs:
+            clips = zip(
+                prompt.model_kwargs.audio_values, prompt.model_kwargs.feature_attention_mask.sum(1), strict=True
+            )
             items += [Item(self.config.audio_token_id, {"mel": mel[:, :frames]}) for mel, frames in clips]
         return items
 

@@ -80,13 +80,13 @@ class QwenVL(Family):
         least = self.processor.video_processor.size["shortest_edge"]
         return {"shortest_edge": min(least, self.frame_pixels), "longest_edge": self.frame_pixels}
 
-    def stock_inputs(self, prompt: Prompt) -> dict[str, Any]:
+    def hf_inputs(self, prompt: Prompt) -> dict[str, Any]:
         ids = torch.tensor([prompt.token_ids])
         kinds = (ids == self.config.image_token_id) + 2 * (ids == self.config.video_token_id)
-        return {**prompt.inputs, "mm_token_type_ids": kinds}
+        return {**prompt.model_kwargs, "mm_token_type_ids": kinds}
 
     def as_seen(self, prompt: Prompt) -> list[Media]:
-        grids, patch = iter(prompt.inputs.get("video_grid_thw", [])), self.processor.video_processor.patch_size
+        grids, patch = iter(prompt.model_kwargs.get("video_grid_thw", [])), self.processor.video_processor.patch_size
 
         def resized(video: Media) -> Media:
             frames, size = torch.from_numpy(video.data).permute(0, 3, 1, 2), (next(grids)[1:] * patch).tolist()
@@ -116,9 +116,9 @@ class QwenVL(Family):
             (self.config.image_token_id, "pixel_values", "image_grid_thw"),
             (self.config.video_token_id, "pixel_values_videos", "video_grid_thw"),
         ):
-            if grids in prompt.inputs:
-                patches = prompt.inputs[pixels].split(prompt.inputs[grids].prod(1).tolist())
-                pairs = zip(patches, prompt.inputs[grids], strict=True)
+            if grids in prompt.model_kwargs:
+                patches = prompt.model_kwargs[pixels].split(prompt.model_kwargs[grids].prod(1).tolist())
+                pairs = zip(patches, prompt.model_kwargs[grids], strict=True)
                 items += [Item(token_id, {"patches": own, "grid": grid}) for own, grid in pairs]
         return items
 
@@ -138,7 +138,7 @@ class QwenVL(Family):
     def positions(self, model: Model, prompt: Prompt) -> Tensor:
         if not prompt.media:
             return super().positions(model, prompt).expand(3, -1)
-        return self.rope_index(model, torch.tensor([prompt.token_ids]), self.stock_inputs(prompt))[:, 0]
+        return self.rope_index(model, torch.tensor([prompt.token_ids]), self.hf_inputs(prompt))[:, 0]
 
     def rope_index(self, model: Model, ids: Tensor, inputs: dict[str, Any]) -> Tensor:
         """[3, 1, tokens], as Qwen defines them.

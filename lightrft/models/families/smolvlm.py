@@ -47,7 +47,7 @@ class SmolVLM(Family):
         return {"encoder": [model.model.vision_model], "projector": [model.model.connector]}
 
     def items(self, prompt: Prompt) -> list[Item]:
-        tiles = prompt.inputs.pixel_values[0] if prompt.media else []
+        tiles = prompt.model_kwargs.pixel_values[0] if prompt.media else []
         return [Item(self.config.image_token_id, {"tile": tile}) for tile in tiles]
 
     def encode(self, model: Model, item: Item) -> Tensor:

@@ -13,13 +13,11 @@ from typing import Any
 
 import torch
 
-from lightrft.client import KEY_VARIABLE, Client
 from lightrft.config import Config
 from lightrft.config.rollout import Sampling
 from lightrft.errors import RunError
 from lightrft.models.policy import Policy
 from lightrft.rollout.adapter import ADAPTER_NAME, peft_config
-from lightrft.rollout.child import running
 from lightrft.rollout.engine import (
     BAN,
     MEMORY_ADVICE,
@@ -27,12 +25,14 @@ from lightrft.rollout.engine import (
     require_same_prompt,
     takes_turns,
 )
-from lightrft.rollout.served import ServedEngine
+from lightrft.rollout.server.engine import ServedEngine
+from lightrft.rollout.server.media import to_uri
+from lightrft.rollout.server.process import running
 from lightrft.rollout.sglang.lora import adaptable_layers, with_fused_siblings
 from lightrft.rollout.sglang.setup import sglang_colocated_setup
 from lightrft.rollout.weights import Bucket
-from lightrft.rollout.wire import to_uri
 from lightrft.types import Group, Prompt
+from lightrft.utils.http import KEY_VARIABLE, Client
 
 _MEMORY = {"tags": ["weights", "kv_cache"]}
 _LOG_TAIL = 1500

@@ -9,7 +9,7 @@ import torch
 from lightrft.config import Config
 from lightrft.models.families.base import Family
 from lightrft.models.hardware import choose_hardware
-from lightrft.rollout.builtin import kv_bytes_per_token
+from lightrft.rollout.builtin.engine import kv_bytes_per_token
 from lightrft.rollout.model_copy import write_engine_model
 from lightrft.rollout.sglang.lora import LORA_MODULES, supports_lora
 
@@ -57,7 +57,7 @@ def sglang_setup(
         arguments |= {"lora_backend": "torch_native"} if device.type == "cpu" else {}
     if rollout.kv_cache_gb:
         arguments["max_total_tokens"] = int(rollout.kv_cache_gb * 2**30 / kv_bytes_per_token(family.text_config, dtype))
-    if family.hears_video:
+    if family.supports_video_audio:
         (folder / "config.json").write_text(json.dumps(_omni_as_qwen_vl(family)))
         variables["SGLANG_EXTERNAL_MM_MODEL_ARCH"] = family.model_class
     return {name: value for name, value in arguments.items() if value is not None} | rollout.engine_args, variables

@@ -12,14 +12,12 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from lightrft import ranks
 from lightrft.config import Config
 from lightrft.config.rollout import Sampling
 from lightrft.errors import RunError, UserError
 from lightrft.models.names import DiskNames
 from lightrft.models.policy import Policy
 from lightrft.rollout.adapter import ADAPTER_NAME, EngineAdapter
-from lightrft.rollout.child import LOOPBACK, NO_REPORTING
 from lightrft.rollout.engine import (
     MEMORY_ADVICE,
     Engine,
@@ -27,6 +25,7 @@ from lightrft.rollout.engine import (
     require_same_prompt,
     takes_turns,
 )
+from lightrft.rollout.server.process import LOOPBACK, NO_REPORTING
 from lightrft.rollout.vllm.setup import (
     media_for_vllm,
     sampling_parameters,
@@ -37,6 +36,7 @@ from lightrft.rollout.vllm.setup import (
 )
 from lightrft.rollout.weights import Bucket, buckets, on_host
 from lightrft.types import Group, Prompt
+from lightrft.utils import distributed
 
 _ADAPTER_ID = 2  # 1 is that of the dummy adapter with which vLLM warms up and captures CUDA graphs
 
@@ -48,7 +48,7 @@ class LocalVLLM(Engine):
 
     def __init__(self, policy: Policy, config: Config, longest: int | None) -> None:
         os.environ.update(
-            (LOOPBACK if ranks.is_one_machine() else {}) | {"VLLM_LOGGING_LEVEL": "WARNING"} | dict(os.environ)
+            (LOOPBACK if distributed.is_one_machine() else {}) | {"VLLM_LOGGING_LEVEL": "WARNING"} | dict(os.environ)
         )
         os.environ.update(NO_REPORTING, VLLM_ENABLE_V1_MULTIPROCESSING="0")
         import vllm

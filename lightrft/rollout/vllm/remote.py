@@ -6,17 +6,17 @@ from typing import Any
 
 from safetensors.torch import save
 
-from lightrft.client import Client
 from lightrft.config import Config
 from lightrft.config.rollout import Sampling
 from lightrft.models.policy import Policy
 from lightrft.rollout.adapter import ADAPTER_NAME
 from lightrft.rollout.engine import completion_from, require_same_prompt
-from lightrft.rollout.served import ServedEngine
+from lightrft.rollout.server.engine import ServedEngine
+from lightrft.rollout.server.media import to_uri
 from lightrft.rollout.vllm.setup import media_for_vllm, sampling_parameters
 from lightrft.rollout.weights import Bucket
-from lightrft.rollout.wire import to_uri
 from lightrft.types import Group, Prompt
+from lightrft.utils.http import Client
 
 
 class RemoteVLLM(ServedEngine):

@@ -41,7 +41,7 @@ def _arguments(family: Family, config: Config, longest: int | None, scratch: Pat
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature and the ban
         "worker_extension_cls": "lightrft.rollout.vllm.worker.WeightLoader",
-        "hf_overrides": {"architectures": [family.model_class]} if family.hears_video else None,
+        "hf_overrides": {"architectures": [family.model_class]} if family.supports_video_audio else None,
     }
     if device.index:
         arguments["device_ids"] = list(range(device.index, device.index + rollout.tensor_parallel))
@@ -109,7 +109,7 @@ def video_options(family: Family, settings: VideoConfig, rate: float) -> dict[st
     """Frames come at their final size, which these bounds leave alone. vLLM sizes its memory by the upper one."""
     size = {"shortest_edge": 1, "longest_edge": 2 * family.video_size(settings.max_frames)["longest_edge"]}
     options: dict[str, Any] = {"do_sample_frames": False, "cap_pixels_per_frame": False, "size": size}
-    return {"videos_kwargs": options | ({"fps": rate} if family.hears_video else {})}
+    return {"videos_kwargs": options | ({"fps": rate} if family.supports_video_audio else {})}
 
 
 def vllm_server_setup(

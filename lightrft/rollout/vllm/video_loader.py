@@ -6,8 +6,8 @@ import numpy as np
 from vllm.multimodal.media.connector import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 from vllm.multimodal.video import VIDEO_LOADER_REGISTRY, VideoLoader
 
+from lightrft.rollout.server.media import from_bytes
 from lightrft.rollout.vllm.setup import video_facts
-from lightrft.rollout.wire import from_bytes
 
 
 @VIDEO_LOADER_REGISTRY.register("lightrft")

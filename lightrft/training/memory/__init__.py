@@ -2,18 +2,18 @@
 
 from lightrft.algorithms.algorithm import Algorithm
 from lightrft.config import Config
-from lightrft.console import say, warn
-from lightrft.data.findings import Findings
+from lightrft.data.check.report import ValidationReport
 from lightrft.models.families.base import Family
 from lightrft.training.memory.budgets import make_plan
 from lightrft.training.memory.device import real_device
 from lightrft.training.memory.plan import Plan
 from lightrft.training.memory.remedies import advice
 from lightrft.training.memory.workload import Lengths, Workload
+from lightrft.utils.console import log, warn
 
 
 def workload_of(
-    command: str, config: Config, family: Family, sets: list[Findings], algorithm: Algorithm | None = None
+    command: str, config: Config, family: Family, sets: list[ValidationReport], algorithm: Algorithm | None = None
 ) -> Workload:
     """`sets` are the checked training rows and then the held-out ones. For `eval` there are only the latter."""
     lengths: list[Lengths | None] = [
@@ -34,7 +34,7 @@ def plan_run(config: Config, workload: Workload) -> Plan:
     """
     plan = make_plan(config, workload, real_device(config.model))
     if plan.fits:
-        say(plan.summary())
+        log(plan.summary())
     else:
         warn("\n".join([plan.summary(), plan.table(), advice(plan, workload)]))
     config.train.micro_batch_tokens = plan.budgets.micro_batch_tokens
@@ -42,7 +42,7 @@ def plan_run(config: Config, workload: Workload) -> Plan:
     return plan
 
 
-def plan_evaluation(config: Config, family: Family, found: Findings) -> Plan:
+def plan_evaluation(config: Config, family: Family, found: ValidationReport) -> Plan:
     """The plan of `lightrft eval`, which holds nothing for training. `config` is left as it is."""
     config = config.model_copy(deep=True)
     return plan_run(config, workload_of("eval", config, family, [found]))

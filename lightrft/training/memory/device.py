@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from lightrft import ranks
 from lightrft.config.model import ModelConfig
 from lightrft.models.hardware import choose_hardware
+from lightrft.utils import distributed
 
 GIB = 2**30
 # The share of its name that the leanest card of a size has: a T4 or an L4, an A100, an L40S, and an H100.
@@ -49,7 +49,7 @@ def real_device(settings: ModelConfig) -> Device:
         name, total = torch.cuda.get_device_name(device), torch.cuda.get_device_properties(device).total_memory
     else:
         name, total = "this CPU", host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Device(name, min(ranks.gather(total)), device.type == "cuda", dtype, ranks.count())
+    return Device(name, min(distributed.gather(total)), device.type == "cuda", dtype, distributed.world_size())
 
 
 def host_memory() -> int:

@@ -7,7 +7,7 @@ from lightrft.config import Config
 from lightrft.config.rollout import Sampling
 from lightrft.models.attention import BLOCK_TOKENS
 from lightrft.models.logprobs import CHUNK_LOGITS
-from lightrft.rollout.builtin import MOST_ROWS
+from lightrft.rollout.builtin.engine import MOST_ROWS
 from lightrft.training.memory.device import GIB, Device
 from lightrft.training.memory.state import Parts, State
 from lightrft.training.memory.workload import Lengths, Workload

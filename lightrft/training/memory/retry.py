@@ -5,11 +5,11 @@ from typing import TypeVar
 
 import torch
 
-from lightrft import ranks
 from lightrft.config.train import TrainConfig
 from lightrft.models.out_of_memory import retrying, smaller_micro_batch
 from lightrft.training.learner import Learner
 from lightrft.types import Group
+from lightrft.utils import distributed
 
 T = TypeVar("T")
 
@@ -22,11 +22,11 @@ def retrying_passes(attempt: Callable[[], T], groups: list[Group], learner: Lear
     """
 
     def shrink() -> str | None:
-        if learner.optimizer.in_step:  # the other ranks are waiting inside this very pass
+        if learner.optimizer.in_lockstep:  # the other ranks are waiting inside this very pass
             return None
         if torch.is_grad_enabled():
             learner.optimizer.discard_gradients()
-        local_groups = [group for group in groups if group.rank == ranks.rank()]
+        local_groups = [group for group in groups if group.rank == distributed.rank()]
         if tokens := smaller_micro_batch(local_groups, settings.micro_batch_tokens):
             settings.micro_batch_tokens = tokens
             return f"train.micro_batch_tokens={tokens}"

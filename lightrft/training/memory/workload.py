@@ -7,7 +7,7 @@ import numpy as np
 
 from lightrft.config import Config
 from lightrft.config.model import ModelConfig
-from lightrft.data.findings import Findings
+from lightrft.data.check.report import ValidationReport
 from lightrft.models.families import load_family
 from lightrft.models.families.base import Family
 from lightrft.training.memory.shapes import ModelShape
@@ -30,7 +30,7 @@ class Lengths:
     mean_media: dict[str, float]
 
     @classmethod
-    def of(cls, found: Findings, config: Config, is_sampled: bool) -> Self:
+    def of(cls, found: ValidationReport, config: Config, is_sampled: bool) -> Self:
         """Read them from the check of the rows, so that no media is decoded again."""
         records = found.records
         prompts, completions = records["tokens"].astype(int), records["reply_tokens"].astype(int)

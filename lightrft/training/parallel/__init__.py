@@ -2,7 +2,6 @@
 
 import os
 
-from lightrft import ranks
 from lightrft.config import Config
 from lightrft.config.train import TrainConfig
 from lightrft.errors import UserError, require_extra
@@ -10,11 +9,12 @@ from lightrft.models.families.base import Family
 from lightrft.models.hardware import choose_hardware
 from lightrft.training.optimizer import Optimizer
 from lightrft.training.parallel.networks import Networks, trained_weights
+from lightrft.utils import distributed
 
 
 def start_ranks(config: Config) -> None:
     """Join the other processes that torchrun started, unless the config could not work with them."""
-    parallel, count = config.train.parallel, int(os.environ.get("WORLD_SIZE", ranks.count()))
+    parallel, count = config.train.parallel, int(os.environ.get("WORLD_SIZE", distributed.world_size()))
     if count > 1 and parallel == "none":
         raise UserError("Several processes were started, but train.parallel is none. Set it to ddp, fsdp or deepspeed.")
     if count > config.rollout.prompts:
@@ -24,7 +24,7 @@ def start_ranks(config: Config) -> None:
     if config.train.parallel == "deepspeed":
         require_extra("deepspeed")
     if parallel != "none":
-        ranks.start(choose_hardware(config.model)[0], config.train.timeout)
+        distributed.start(choose_hardware(config.model)[0], config.train.timeout)
 
 
 def check_sharding(config: Config, family: Family) -> None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from lightrft import ranks
 from lightrft.config.train import TrainConfig
 from lightrft.models.rounding import round_unbiased
 from lightrft.models.shards import local
@@ -26,12 +25,13 @@ from lightrft.training.parallel.networks import (
     unsharded_weights,
     without_hooks,
 )
+from lightrft.utils import distributed
 
 
 class FSDPOptimizer(Optimizer):
     """Shards each decoder layer, and the rest of each network as one unit."""
 
-    in_step = True
+    in_lockstep = True
 
     def __init__(self, networks: Networks, settings: TrainConfig) -> None:
         policy = networks[""]
@@ -39,7 +39,7 @@ class FSDPOptimizer(Optimizer):
         exact = take_exact_values(trained_weights(networks))  # sharding replaces the parameters
         shard = partial(
             fully_shard,
-            mesh=init_device_mesh(policy.device.type, (ranks.count(),)),
+            mesh=init_device_mesh(policy.device.type, (distributed.world_size(),)),
             reshard_after_forward=True,  # the root too: the reference is swapped in through the shards
             mp_policy=MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(pin_memory=is_gpu) if settings.offload else OffloadPolicy(),
@@ -65,11 +65,11 @@ class FSDPOptimizer(Optimizer):
         self.set_masters(exact)
 
     def backward(self, loss: Tensor) -> None:
-        (loss * ranks.count()).backward()  # FSDP2 takes the mean over ranks
+        (loss * distributed.world_size()).backward()  # FSDP2 takes the mean over ranks
 
     def _publish(self, weight: Tensor, master: Tensor) -> None:
         if master is not weight:  # the rounding depends on each element's position in the full tensor
-            start = ranks.rank() * math.ceil(len(weight) / ranks.count()) * math.prod(weight.shape[1:])
+            start = distributed.rank() * math.ceil(len(weight) / distributed.world_size()) * math.prod(weight.shape[1:])
             local(weight).copy_(round_unbiased(local(master), weight.dtype, start))
 
     @contextmanager

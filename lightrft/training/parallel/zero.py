@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightrft import ranks
 from lightrft.config.train import TrainConfig
 from lightrft.models.rounding import round_unbiased
 from lightrft.models.shards import assign, local
+from lightrft.runs.checkpoint import NamedTensors
 from lightrft.training.adam_8bit import MOMENTS, State, moment_in_float32
-from lightrft.training.optimizer import ClippedAdamW, Named, Optimizer, T, prefix_of, take_exact_values
+from lightrft.training.optimizer import ClippedAdamW, Optimizer, T, prefix_of, take_exact_values
 from lightrft.training.parallel.networks import (
     Networks,
     layers_of,
@@ -27,6 +27,7 @@ from lightrft.training.parallel.networks import (
     trained_weights,
     without_hooks,
 )
+from lightrft.utils import distributed
 
 _BUCKET = 50_000_000  # elements
 
@@ -47,7 +48,7 @@ class _Root(nn.Module):
 class ZeroOptimizer(Optimizer):
     """Hands the networks to a DeepSpeed engine, which runs their passes and sums their gradients."""
 
-    in_step = True
+    in_lockstep = True
 
     def __init__(self, networks: Networks, settings: TrainConfig) -> None:
         policy = networks[""]
@@ -102,7 +103,7 @@ class ZeroOptimizer(Optimizer):
         return result
 
     def backward(self, loss: Tensor) -> None:
-        self.engine.backward(loss * ranks.count(), scale_wrt_gas=False)  # ZeRO takes the mean over ranks
+        self.engine.backward(loss * distributed.world_size(), scale_wrt_gas=False)  # ZeRO takes the mean over ranks
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -120,15 +121,15 @@ class ZeroOptimizer(Optimizer):
         for weight in (weight for weight in self.weights.values() if weight.dtype != torch.float32):
             if self.is_sharded:
                 master = utils.safe_get_local_fp32_param(weight)
-                local(weight).copy_(round_unbiased(master, weight.dtype, ranks.rank() * master.numel()))
+                local(weight).copy_(round_unbiased(master, weight.dtype, distributed.rank() * master.numel()))
             else:
                 local(weight).copy_(round_unbiased(utils.safe_get_full_fp32_param(weight), weight.dtype))
 
-    def stored_weights(self) -> Named:
+    def stored_weights(self) -> NamedTensors:
         for name, weight in self.weights.items():
             yield name, self.deepspeed.utils.safe_get_full_fp32_param(weight)
 
-    def stored_moments(self) -> Named:
+    def stored_moments(self) -> NamedTensors:
         for name, weight in self.weights.items():
             yield f"{name}/step", self.counts[prefix_of(name)]
             for key in MOMENTS:
@@ -152,7 +153,7 @@ class ZeroOptimizer(Optimizer):
             return
         # ZeRO-3's setter for a whole tensor fails on one that the ranks do not divide.
         size = weight.ds_tensor.numel()
-        part = value.flatten()[ranks.rank() * size :][:size]
+        part = value.flatten()[distributed.rank() * size :][:size]
         self.deepspeed.utils.safe_set_local_optimizer_state(weight, F.pad(part, (0, size - len(part))), moment)
 
 

@@ -18,10 +18,10 @@ from lightrft.config.model import ModelConfig
 from lightrft.models.families import load_family
 from lightrft.models.families.base import Item
 from lightrft.models.families.mel import token_count
+from lightrft.rollout.server.media import from_uri
 from lightrft.rollout.sglang.hooks.qwen2_audio import Qwen2AudioForConditionalGeneration
 from lightrft.rollout.sglang.hooks.qwen_omni import Qwen2_5OmniThinkerForConditionalGeneration
 from lightrft.rollout.sglang.setup import MODEL_VARIABLE
-from lightrft.rollout.wire import from_uri
 from lightrft.types import Prompt
 
 

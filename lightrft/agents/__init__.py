@@ -1,0 +1,1 @@
+"""Multi-turn training: environments, episodes, curriculum, replay and WebRL's trainer."""

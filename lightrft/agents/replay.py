@@ -1,0 +1,152 @@
+"""The replay store: every phase's successful episodes on disk, and the choice of those that train again."""
+
+import json
+import math
+import random
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+
+from lightrft.config.agent import ReplayConfig
+from lightrft.errors import UserError
+from lightrft.models.families.base import Family
+from lightrft.runs.checkpoint import step_of
+from lightrft.types import Completion, Episode, Group, Media, Turn, episodes_of
+from lightrft.utils import distributed
+from lightrft.utils.files import flush, writing, written_aside
+from lightrft.utils.run_files import require_known_version
+
+FORMAT_VERSION = 1
+_PAIRS_AT_ONCE = 32
+_Arrays = dict[int, tuple[str, np.ndarray]]  # by identity, because a state repeats the media of the turns before it
+
+
+class ReplayStore:
+    """A folder for each phase, written once: a line for each task in episodes.jsonl, and its media in media.npz."""
+
+    def __init__(self, path: Path, family: Family) -> None:
+        self.path, self.family = path, family
+
+    def phases(self) -> list[Path]:
+        return sorted(self.path.glob("phase-[0-9]*"), key=step_of)
+
+    def add(self, phase: int, groups: list[Group]) -> None:
+        """It replaces this phase and any later one, which a run that was killed has left."""
+
+        def write() -> None:
+            arrays: _Arrays = {}
+            lines = [json.dumps(_record(group, arrays)) + "\n" for group in groups]
+            with writing(self.path):
+                for later in (own for own in self.phases() if step_of(own) > phase):
+                    shutil.rmtree(later)
+                with written_aside(self.path / f"phase-{phase:06d}") as folder:
+                    (folder / "episodes.jsonl").write_text("".join(lines))
+                    np.savez_compressed(folder / "media.npz", *(data for _, data in arrays.values()))
+                    for file in (*folder.iterdir(), folder):
+                        flush(file)
+                flush(self.path)
+
+        distributed.run_on_rank0(write)
+
+    def shuffled(self, before: int, seed: int) -> Iterator[Group]:
+        """Each task's successes in the phases before `before`. Only their text is all in memory."""
+        folder = self.path
+        try:
+            lines = []
+            for folder in (self.path / f"phase-{phase:06d}" for phase in range(1, before)):
+                lines += [(folder, line) for line in (folder / "episodes.jsonl").read_text().splitlines()]
+            random.Random(seed).shuffle(lines)
+            for folder, line in lines:
+                yield self._group(folder, json.loads(line))
+        except (OSError, ValueError, KeyError, BadZipFile) as error:
+            raise UserError(f"{folder} is damaged: {error}. To go on without it, empty its episodes.jsonl.") from None
+
+    def _group(self, folder: Path, record: dict[str, Any]) -> Group:
+        require_known_version(folder, record["format_version"], FORMAT_VERSION)
+        states = []
+        for state in record["states"]:
+            media = [_media(folder, item) for item in state["media"]]
+            states.append(self.family.build_prompt(record["id"], {}, state["messages"], media))
+        episodes: list[Completion] = []
+        for own in record["episodes"]:
+            turns = [Turn(states[turn["state"]], Completion(turn["token_ids"])) for turn in own["turns"]]
+            episodes.append(Episode.of(turns, own["reward"]))
+        return Group(states[0], episodes)
+
+
+def _record(group: Group, arrays: _Arrays) -> dict[str, Any]:
+    def stored(item: Media) -> dict[str, Any]:
+        name, _ = arrays.setdefault(id(item.data), (f"arr_{len(arrays)}", item.data))
+        return {"kind": item.kind, "array": name, "rate": item.rate, "sound": item.sound and stored(item.sound)}
+
+    episodes = episodes_of([group])
+    states = list(dict.fromkeys(turn.state for episode in episodes for turn in episode.turns))
+    return {
+        "format_version": FORMAT_VERSION,
+        "id": group.prompt.id,
+        "states": [{"messages": state.messages, "media": list(map(stored, state.media))} for state in states],
+        "episodes": [
+            {
+                "reward": episode.reward,
+                "turns": [
+                    {"state": states.index(state), "token_ids": action.token_ids, "text": action.text}
+                    for state, action in episode.turns
+                ],
+            }
+            for episode in episodes
+        ],
+    }
+
+
+def _media(folder: Path, item: dict[str, Any]) -> Media:
+    with np.load(folder / "media.npz", allow_pickle=False) as arrays:
+        data = arrays[item["array"]]
+    return Media(item["kind"], str(folder), data, item["rate"], sound=item["sound"] and _media(folder, item["sound"]))
+
+
+def is_in_band(logprobs: list[float], settings: ReplayConfig) -> bool:
+    """Whether an action's perplexity, `exp(-mean log-prob)`, lies between the bounds."""
+    return math.log(settings.min_perplexity) <= -fmean(logprobs) <= math.log(settings.max_perplexity)
+
+
+def choose(
+    stored: Iterator[Group], fresh_pairs: int, settings: ReplayConfig, rescore: Callable[[list[Group]], None]
+) -> tuple[list[Group], int]:
+    """Pairs in the band, until there are enough, and the number that were tried.
+
+    `rescore` gives actions the latest policy's `logprobs`. A pair comes back as an episode of its own.
+    """
+    room, most = int(settings.ratio * fresh_pairs), settings.max_scored or math.inf
+    chosen, tried = [], 0
+    while room and tried < most and (batch := _next_batch(stored, min(_PAIRS_AT_ONCE, most - tried))):
+        rescore(batch)
+        for group in batch:
+            pairs = [(episode, at) for episode in episodes_of([group]) for at in range(len(episode.turns))]
+            pairs = pairs[: int(min(len(pairs), most - tried))]
+            kept = [_pair(*own) for own in pairs if is_in_band(own[0].turns[own[1]].action.logprobs, settings)][:room]
+            chosen += [replace(group, completions=kept)] if kept else []
+            tried, room = tried + len(pairs), room - len(kept)
+    return chosen, tried
+
+
+def _next_batch(stored: Iterator[Group], pairs: float) -> list[Group]:
+    batch = []
+    while pairs > 0 and (group := next(stored, None)):
+        batch.append(group)
+        pairs -= sum(len(episode.turns) for episode in episodes_of([group]))
+    return batch
+
+
+def _pair(episode: Episode, at: int) -> Completion:
+    """One turn, and the state after it, whose value its advantage needs."""
+    after = [
+        Turn(state, Completion(action.token_ids[:1], action.logprobs[:1], trains=False))
+        for state, action in episode.turns[at + 1 : at + 2]
+    ]
+    return Episode.of([episode.turns[at], *after], episode.reward)

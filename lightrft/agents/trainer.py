@@ -1,0 +1,111 @@
+"""An agent's trainer. A step is WebRL's phase: the RL step on episodes, with replay before and a curriculum after."""
+
+import random
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from lightrft.agents.curriculum import Curriculum
+from lightrft.agents.episodes import EpisodeEngine
+from lightrft.agents.proposer import Fields
+from lightrft.agents.replay import ReplayStore, choose
+from lightrft.agents.tasks import Tasks
+from lightrft.data.order import derive_seed
+from lightrft.runs.checkpoint import NamedTensors, read_state
+from lightrft.training.batches import balance
+from lightrft.training.experience import ExperienceBatch, filter_completions
+from lightrft.training.guards import Guard
+from lightrft.training.rl import RLTrainer, Step
+from lightrft.training.rollouts import Rollout
+from lightrft.types import Completion, Group, Metrics, Prompt, by_state, completions_of, episodes_of
+from lightrft.utils.console import log
+
+
+class AgentTrainer(RLTrainer):
+    """Adds replayed turns to each step's experience, and proposes the next step's tasks."""
+
+    def __init__(self, *parts: Any) -> None:
+        """`parts` are those of `RLTrainer`, with tasks for a data set and an `EpisodeEngine`."""
+        super().__init__(*parts)
+        tasks, engine = self.rollouts.dataset, self.rollouts.engine
+        assert self.config.agent and isinstance(tasks, Tasks) and isinstance(engine, EpisodeEngine)
+        self.settings, self.tasks = self.config.agent, tasks
+        self.store = ReplayStore(self.run.path / "replay", self.learner.policy.family)
+        self.curriculum = self.settings.curriculum and Curriculum(self.config, tasks, self.eval_set, engine.player)
+        self.episode_guard, self.proposer_guard = Guard(), Guard()
+        self.replayed_tokens = 0  # in the step that is under way
+
+    def make_experience(self, step: Step, sampled: list[Group], kept: list[Group]) -> ExperienceBatch:
+        """Mix turns from earlier successes into the fresh episodes."""
+        pairs = sum(len(episode.turns) for episode in episodes_of(kept) if episode.reward is not None)
+        with step.timer("replay"):
+            replayed, tried = self._replay(step.number, sampled, pairs)
+        self.replayed_tokens = sum(len(episode.turns[0].action.token_ids) for episode in episodes_of(replayed))
+        step.metrics |= {"tasks": len(sampled), "episodes": len(completions_of(sampled)), "pairs": pairs}
+        step.metrics |= {"replayed_pairs": len(completions_of(replayed)), "replay_tried": tried}
+        groups = kept + replayed
+        random.Random(derive_seed(self.config.train.seed, "mix", step.number)).shuffle(groups)
+        return super().make_experience(step, sampled, groups)
+
+    def finish(self, step: Step, rollout: Rollout, sampled: list[Group], kept: list[Group]) -> Metrics:
+        """Propose the next tasks, before the usual end of a step."""
+        if (
+            self.replayed_tokens and step.metrics["logprob_gap"]
+        ):  # no sampler drew those, and they must not hide its gap
+            fresh = sum(len(episode.token_ids) for episode in completions_of(kept) if episode.reward is not None)
+            step.metrics["logprob_gap"] *= 1 + self.replayed_tokens / fresh
+        if self.curriculum:
+            with step.timer("propose"):
+                state_values = self._state_values if self.algorithm.is_webrl else None
+                step.metrics |= self.curriculum.propose(step.number, self._failed_tasks(sampled), state_values)
+        counts = "{tasks} tasks, {episodes} episodes, {pairs} pairs, {replayed_pairs} replayed pairs"
+        log(f"Phase {step.number}: {counts.format(**step.metrics)}")
+        return super().finish(step, rollout, sampled, kept)
+
+    def check(self, number: int, metrics: Metrics) -> None:
+        """Also stop the run if the environment or the proposer keeps failing."""
+        lost = "Every episode was lost" if metrics["lost_episodes"] == metrics["episodes"] else None
+        self.episode_guard.observe(lost, lambda: "Fix the environment, or raise agent.timeout.")
+        if self.curriculum:
+            self.proposer_guard.observe(self.curriculum.fault, lambda: "Fix agent.curriculum.proposer.")
+        super().check(number, metrics)
+
+    def state(self) -> tuple[dict[str, NamedTensors], dict[str, Any]]:
+        """A resume also needs the tasks that have been proposed for the next step."""
+        tensors, values = super().state()
+        return tensors, values | {"proposed": self.tasks.proposed}
+
+    def restore(self, checkpoint: Path) -> None:
+        """Load what `state` gave."""
+        super().restore(checkpoint)
+        state = read_state(checkpoint)
+        self.tasks.proposed, self.tasks.proposed_for = state["proposed"], (state["step"] + 1, self.config.train.seed)
+
+    def _replay(self, number: int, sampled: list[Group], fresh_pairs: int) -> tuple[list[Group], int]:
+        """Store this step's successes. Returns earlier ones to train on, and how many of their turns were tried."""
+        if not self.settings.replay:
+            return [], 0
+        self.store.add(number, filter_completions(sampled, self.rewards.has_succeeded))
+
+        def rescore(groups: list[Group]) -> None:
+            states = by_state(groups)
+            balance(states, self.tasks)
+            for action, scores in self.experience_maker.old_logprobs(states).items():
+                action.logprobs = scores["old_logprobs"].tolist()
+
+        stored = self.store.shuffled(number, derive_seed(self.config.train.seed, "replay", number))
+        return choose(stored, fresh_pairs, self.settings.replay, rescore)
+
+    def _failed_tasks(self, sampled: list[Group]) -> list[Fields]:
+        """The tasks that have a failed episode, worst first."""
+        scored = filter_completions(sampled, lambda episode: episode.reward is not None)
+        success = {group: fmean(map(self.rewards.has_succeeded, group.completions)) for group in scored}
+        worst_first = sorted(success, key=success.__getitem__)
+        return [self.tasks.row(group.prompt.index).fields for group in worst_first if success[group] < 1]
+
+    def _state_values(self, states: list[Prompt]) -> list[float]:
+        """The critic's chance of success from each state."""
+        groups = [Group(state, [Completion([0])]) for state in states]
+        balance(groups, self.tasks)
+        scores = self.experience_maker.values(groups)
+        return [float(scores[action]["values"].sigmoid()) for action in completions_of(groups)]

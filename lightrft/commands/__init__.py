@@ -1,0 +1,1 @@
+"""One file for each command. It builds the parts, and then calls them."""

@@ -1,0 +1,149 @@
+"""`lightrft check`: what training checks before it loads weights, with all that it finds."""
+
+import json
+import math
+import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
+from typing import Any
+
+from lightrft.agents.episodes import open_player
+from lightrft.algorithms.algorithm import Algorithm
+from lightrft.commands.preflight import (
+    open_family,
+    open_held_out,
+    open_inputs,
+    require_gradient,
+    validate_for_replies,
+    validate_for_rewards,
+)
+from lightrft.config import Config
+from lightrft.data.check.report import ValidationReport, warn_of
+from lightrft.data.check.validate import columns_of
+from lightrft.errors import UserError
+from lightrft.models.families.base import Family
+from lightrft.report.sinks import check_sinks
+from lightrft.rewards.scoring import Rewards
+from lightrft.rollout.support import check_engine
+from lightrft.training.memory import workload_of
+from lightrft.training.memory.budgets import make_plan
+from lightrft.training.memory.device import Device, named_gpu, real_device
+from lightrft.training.memory.remedies import advice
+from lightrft.training.memory.workload import Workload
+from lightrft.training.parallel import check_sharding
+from lightrft.training.preferences import PreferenceObjective
+from lightrft.training.sft import SFTObjective
+from lightrft.types import Prompt
+from lightrft.utils.console import log, warn
+
+Report = dict[str, Any]  # rows, problems and memory
+
+
+def run_check(config: Config, as_json: bool, gpu_gb: float | None = None, gpus: int = 1) -> None:
+    """Raises a `UserError` at the end if there is any problem. A plan that does not fit is none: it is an estimate."""
+    report: Report = {"rows": [], "problems": []}
+    try:
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            config, device = _planned_for(config, gpu_gb, gpus)
+            only_eval = config.data.train is None and config.data.eval is not None
+            (_check_evaluation if only_eval else _check_training)(config, device, report, as_json)
+            if not report["problems"]:
+                fits = report.get("memory", {}).get("fits", True)
+                log("No problems." if fits else "No problems, except that the plan does not fit.")
+    except UserError as error:
+        report["problems"].append({"row": None, "file": None, "reason": str(error)})
+        raise
+    finally:
+        if as_json and (sys.exception() is None or isinstance(sys.exception(), UserError)):
+            print(json.dumps(report, default=str))
+    if count := len(report["problems"]):
+        remedy = (
+            "Training will skip them." if config.data.skip_bad_rows else "Mend them, or set data.skip_bad_rows=true."
+        )
+        raise UserError(f"{count:,} rows have problems. {remedy}")
+
+
+def _planned_for(config: Config, gpu_gb: float | None, gpus: int) -> tuple[Config, Device]:
+    """The device to plan for, and the config as it is checked on this machine, which may have no such device."""
+    config = config.model_copy(deep=True)
+    if gpus > config.rollout.prompts:
+        raise UserError(f"Each of the {gpus} GPUs needs a prompt, so rollout.prompts must be at least {gpus}.")
+    if gpus > 1 and config.train.parallel == "none":
+        warn(f"{gpus} GPUs need train.parallel, which is none. Planning for train.parallel=ddp.")
+        config.train = config.train.model_copy(update={"parallel": "ddp"})
+    if gpu_gb is None:
+        return config, replace(real_device(config.model), count=gpus)
+    if not 0 < gpu_gb < math.inf:
+        raise UserError(f"--gpu-gb should be one GPU's memory in GB, such as 24, not {gpu_gb:g}.")
+    config.model.device = "auto"
+    return config, named_gpu(config.model, gpu_gb, gpus)
+
+
+def _check_evaluation(config: Config, device: Device, report: Report, as_json: bool) -> None:
+    rewards, family = Rewards(config.rewards, config), open_family(config)
+    dataset = open_held_out(config, family)
+    log("Checking for `lightrft eval`, because the config has no data.train.")
+    sets = validate_for_rewards(config, family, rewards, config.eval, dataset, None)
+    _tell(sets, config, family, report, as_json)
+    _tell_memory(config, workload_of("eval", config, family, sets), device, report)
+    check_engine(config, family)
+
+
+def _check_training(config: Config, device: Device, report: Report, as_json: bool) -> None:
+    is_rl = config.rewards or config.agent
+    algorithm, rewards = (Algorithm(config), Rewards(config.rewards, config)) if is_rl else (None, None)
+    family, dataset, eval_set = open_inputs(config, None, None)
+    if rewards:
+        command = "train"
+        log("Checking for `lightrft train`.")
+        sets = validate_for_rewards(config, family, rewards, config.rollout, dataset, eval_set)
+    else:
+        kind = PreferenceObjective if {"chosen", "rejected"} & columns_of(dataset) else SFTObjective
+        command, longest_reply = kind.command, kind(family).longest_reply
+        log(f"Checking for `lightrft {command}`, because the config has no rewards.")
+        sets = validate_for_replies(command, family, longest_reply, dataset, eval_set)
+    _tell(sets, config, family, report, as_json)
+    _tell_memory(config, workload_of(command, config, family, sets, algorithm), device, report)
+    if not report["problems"]:
+        require_gradient(config, dataset)
+    check_sharding(config, family)
+    check_sinks(config)
+    if rewards:
+        check_engine(config, family)
+
+
+def _tell(sets: list[ValidationReport], config: Config, family: Family, report: Report, as_json: bool) -> None:
+    for found in sets:
+        log("\n  ".join([found.summary(), *found.details()]))
+        report["rows"] += _rows(found, family) if as_json else []
+        for index, reason in found.problems.items():
+            table, at = found.dataset.place(index)
+            report["problems"].append({"row": at + 1, "file": table.name, "reason": reason})
+        if found.problems:
+            warn(found.listing())
+    warn_of(*sets)
+    for first in (sets[0].dataset.prompt(int(index)) for index in sets[0].usable[:1]):
+        with open_player(config, family) as player:
+            [state] = player.first_states([first], config.rollout.max_new_tokens) if player else [first]
+        if not isinstance(state, Prompt):
+            raise UserError(f"Task {first.id} does not start: {state.reason}")
+        log(f"The first prompt, as the model reads it:\n{state.text}")
+
+
+def _tell_memory(config: Config, workload: Workload, device: Device, report: Report) -> None:
+    if not (workload.eval if workload.command == "eval" else workload.train):  # no row passed, so none is the longest
+        return
+    plan = make_plan(config, workload, device)
+    if workload.train:
+        log(workload.shape(config.model).description)
+    log("\n".join([plan.table(), plan.summary(), *([] if plan.fits else [advice(plan, workload)])]))
+    report["memory"] = plan.as_json()
+
+
+def _rows(found: ValidationReport, family: Family) -> list[dict[str, Any]]:
+    rows = []
+    for index, tokens in zip(found.usable.tolist(), found.records["tokens"].tolist(), strict=True):
+        row = found.dataset.row(index)
+        answer = json.loads(json.dumps(row.fields.get("answer"), default=str), parse_constant=lambda _: None)  # no NaN
+        rows.append({"id": row.name(index), "prompt": family.render(row.messages), "answer": answer, "tokens": tokens})
+    return rows

@@ -1,0 +1,42 @@
+"""`lightrft export`: a model or an adapter from a run's checkpoint, whether or not the run has finished."""
+
+import shutil
+from pathlib import Path
+
+from lightrft.config import Config
+from lightrft.errors import UserError, require_extra
+from lightrft.models.families import load_family
+from lightrft.models.policy import Policy
+from lightrft.models.scorer import Scorer
+from lightrft.runs.export import export_model
+from lightrft.runs.export_adapter import export_adapter
+from lightrft.runs.weights import checkpoint_of, load_checkpoint, model_of, run_of
+from lightrft.utils.console import log
+from lightrft.utils.files import require_unused, written_aside
+from lightrft.utils.run_files import read_environment
+
+
+def export_run(source: Path, out: Path, float32: bool = False, adapter: bool = False) -> None:
+    """`source` is a run folder, for its newest checkpoint, or one of its checkpoints."""
+    require_unused(out)
+    if not (run := run_of(source)):
+        raise UserError(f"{source} is neither a run folder nor a checkpoint inside one.")
+    environment, checkpoint = read_environment(run), checkpoint_of(source)
+    if adapter and not Config.load(environment["config"]).model.has_adapters:
+        raise UserError(f"{run} trained full weights, so it has no adapter. Leave out --adapter.")
+    final = run / ("adapter" if adapter else "model")
+    if checkpoint:
+        changes = {"device": "cpu"} | ({"dtype": "float32"} if float32 else {})
+        family = load_family(model_of(run, checkpoint).model_copy(update=changes))
+        load = Scorer.load if environment["command"] == "reward-model" else Policy
+        if family.settings.quantize:
+            require_extra("bitsandbytes")
+        network = load(family)
+        load_checkpoint(network, checkpoint)
+        (export_adapter if adapter else export_model)(network, out)
+    elif final.is_dir() and not float32:
+        with written_aside(out) as folder:
+            shutil.copytree(final, folder, dirs_exist_ok=True)
+    else:
+        raise UserError(f"{run} has no checkpoint. train.save_every says how often one is written.")
+    log(f"Exported {checkpoint or final} to {out}")

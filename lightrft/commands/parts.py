@@ -1,0 +1,119 @@
+"""The parts of `lightrft train` that a custom loop can import. See docs/python.md and examples/custom_loop.py.
+
+They run in one process, with the built-in engine and no critic.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightrft.algorithms.algorithm import Algorithm
+from lightrft.commands.preflight import open_family, revalidated, validate_rows_for
+from lightrft.config import Config
+from lightrft.data.check.report import accept
+from lightrft.data.dataset import Dataset
+from lightrft.data.media import audio
+from lightrft.data.order import group_seeds
+from lightrft.errors import UserError
+from lightrft.models.policy import Policy
+from lightrft.rewards.scoring import Rewards, RewardSpecs
+from lightrft.rollout import add_text, make_engine
+from lightrft.training import experience as training_experience
+from lightrft.training.batches import MicroBatch
+from lightrft.training.learner import Learner
+from lightrft.training.optimizer import Optimizer
+from lightrft.training.parallel.networks import trained_weights
+from lightrft.training.stopwatch import Stopwatch
+from lightrft.types import Experience, Group, Prompt
+
+
+def load_audio(source: Any, sampling_rate: int = 16_000) -> np.ndarray:
+    """Decode a clip as training does, into a mono float32 waveform [samples]. `source` is what a row's `audio` takes."""
+    return audio.load_audio(source, Path(), sampling_rate).data
+
+
+def load_policy(config: Config) -> Policy:
+    """Load `config.model` as a torch module. `policy(groups, temperature)` gives log-probs and entropies [tokens]."""
+    config = revalidated(config)
+    unsupported = {
+        "rollout.engine": config.rollout.engine != "builtin",
+        "train.parallel": config.train.parallel != "none",
+        "agent": config.agent is not None,
+        "a critic": Algorithm(config).has_critic,
+    }
+    if names := [name for name, is_set in unsupported.items() if is_set]:
+        raise UserError(f"A custom loop cannot use {names[0]}. Remove it from the config, or call lightrft.train.")
+    return Policy(open_family(config), config.train.seed, config.train.gradient_checkpointing)
+
+
+def make_optimizer(policy: Policy, config: Config) -> Optimizer:
+    """AdamW on float32 master weights. After `loss.backward()`, its `step()` clips, updates and clears the gradient."""
+    return Optimizer(trained_weights({"": policy}), config.train)
+
+
+class PromptDataset:
+    """Rows as prompts for a policy. Every row is validated at once; media is decoded when a prompt is asked for."""
+
+    def __init__(self, policy: Policy, config: Config, rows: Sequence[Mapping[str, Any]] | None = None) -> None:
+        """`rows` replaces `data.train`. A torch `Dataset` will do."""
+        if rows is None and config.data.train is None:
+            raise UserError("PromptDataset needs rows, or the config key 'data.train'.")
+        self._config = config
+        self._dataset = Dataset(config.data.train if rows is None else rows, "rows", config.data, policy.family)
+        accept(validate_rows_for(self._dataset, policy.family, config.rollout.max_new_tokens))
+
+    def __len__(self) -> int:
+        return len(self._dataset.usable)
+
+    def __getitem__(self, index: int) -> Prompt:
+        return self._dataset.prompt(self._dataset.usable[index])
+
+    def for_step(self, step: int) -> list[Prompt]:
+        """The `rollout.prompts` prompts that `train` takes at this step. Steps count from 1."""
+        rows = self._dataset.rows_for_step(step, self._config.rollout.prompts, self._config.train.seed)
+        return self._dataset.prompts(rows)
+
+
+def generate(policy: Policy, prompts: Sequence[Prompt], config: Config, step: int) -> list[Group]:
+    """Sample a group of completions for each prompt, by `config.rollout`. `step` and `train.seed` fix the draws."""
+    seeds = group_seeds([prompt.index for prompt in prompts], step, config.train.seed)
+    groups = make_engine(policy, config).sample(list(prompts), seeds, config.rollout)
+    add_text(groups, policy)
+    return groups
+
+
+def make_scorer(config: Config, rewards: RewardSpecs | None = None) -> Callable[[list[Group]], None]:
+    """A function that sets the `reward` and `rewards` of groups' completions. `rewards` is as for `train`."""
+    return Rewards(config.rewards if rewards is None else rewards, config).score
+
+
+class ExperienceMaker:
+    """Computes log-probs and advantages by `config.algorithm`. The KL reference is the policy as it is now."""
+
+    def __init__(self, policy: Policy, optimizer: Optimizer, config: Config) -> None:
+        self._config, self._device = config, policy.device
+        algorithm = Algorithm(config, is_float32=policy.dtype == torch.float32)
+        self._maker = training_experience.ExperienceMaker(config, algorithm, Learner(policy, None, optimizer), None)
+
+    def make(self, groups: list[Group]) -> list[list[MicroBatch]]:
+        """From scored groups, the micro-batches of each optimiser step: `groups`, `model_kwargs` and `experience`."""
+        batch = self._maker.make(groups, Stopwatch(self._device), first_needs_old=True)
+        max_tokens = self._config.train.micro_batch_tokens
+        return [minibatch.micro_batches(max_tokens, self._device) for minibatch in batch.minibatches]
+
+
+def make_loss(config: Config) -> Callable[[Tensor, Tensor, Experience], Tensor]:
+    """The preset's loss, as `loss(logprobs, entropy, experience)`. An update's micro-batches' losses add up."""
+    algorithm = Algorithm(config)
+
+    def loss(logprobs: Tensor, entropy: Tensor, experience: Experience) -> Tensor:
+        if config.algorithm.entropy.coef and logprobs.requires_grad and not entropy.requires_grad:
+            raise UserError("algorithm.entropy.coef needs policy(groups, temperature, entropy_gradient=True).")
+        token_losses, _ = algorithm.policy_loss(logprobs, entropy, experience)
+        return (token_losses * experience.loss_weight).sum()
+
+    return loss

@@ -1,0 +1,158 @@
+"""All that can be known to be wrong before any weights load."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightrft.agents.proposer import find_proposer
+from lightrft.agents.tasks import Tasks
+from lightrft.config import Config
+from lightrft.config.data import VideoConfig
+from lightrft.config.evaluation import EvalConfig
+from lightrft.config.rollout import Sampling
+from lightrft.config.section import validate
+from lightrft.data.check.report import ValidationReport
+from lightrft.data.check.validate import check_columns, columns_of, validate_rows
+from lightrft.data.dataset import Dataset, Rows, source_names
+from lightrft.data.sources.catalog import has_splits
+from lightrft.errors import UserError, require_extra
+from lightrft.models.adapter import check_adapter
+from lightrft.models.families import load_family
+from lightrft.models.families.base import Family
+from lightrft.models.hardware import choose_hardware
+from lightrft.models.source import model_folder
+from lightrft.rewards.scoring import Rewards
+from lightrft.rollout.support import check_prompt
+from lightrft.types import Prompt
+from lightrft.utils.cache import stamp
+
+_WEIGHTS = (".safetensors", ".pt")
+
+
+def open_inputs(config: Config, rows: Rows | None, eval_rows: Rows | None) -> tuple[Family, Dataset, Dataset | None]:
+    """The model's family, and the training and evaluation sets, not yet checked."""
+    source = config.data.train if rows is None else rows
+    eval_source = config.data.eval if eval_rows is None else eval_rows
+    if source is None:
+        raise UserError("The config key 'data.train' is required.")
+    if eval_source is None and config.eval != EvalConfig() and "eval" not in config.data.model_fields_set:
+        raise UserError("The eval settings have no effect without data.eval. Set it to a file, or to null.")
+    if config.agent and config.agent.curriculum:
+        find_proposer(config.agent.curriculum)
+    family = open_family(config)
+    names, held_out = (source_names(own, config.data) for own in (source, eval_source))
+    for key, among in (("split", names), ("subset", [name.partition("#")[0] for name in names + held_out])):
+        if getattr(config.data, key) and not any(map(has_splits, among)):
+            raise UserError(f"data.{key} has no effect, because it applies to no folder or hub data set. Remove it.")
+    kind = Tasks if config.agent else Dataset
+    eval_set = None if eval_source is None else kind(eval_source, "eval_dataset", config.data, family, held_out=True)
+    dataset = kind(source, "dataset", config.data, family)
+    if eval_set and held_out:
+        _require_own_split(dataset, eval_set)
+    return family, dataset, eval_set
+
+
+def open_held_out(config: Config, family: Family) -> Dataset:
+    return (Tasks if config.agent else Dataset)(config.data.eval, "data.eval", config.data, family, held_out=True)
+
+
+def _require_own_split(dataset: Dataset, eval_set: Dataset) -> None:
+    """A file or a split that is named twice may be meant. One that was picked for the user is not."""
+    trained = {Path(table.name).resolve() for table in dataset.tables}
+    for name, rows in eval_set.sources:
+        table, _ = eval_set.place(rows.start)
+        if has_splits(name) and Path(table.name).resolve() in trained:
+            raise UserError(
+                f"data.eval is {name}, which gives {table.name}, and data.train reads that too. "
+                f"Name the held-out file, or its split as {name}#SPLIT."
+            )
+
+
+def open_family(config: Config) -> Family:
+    """The model's family, unless the config asks of it what it cannot do."""
+    choose_hardware(config.model)
+    family = load_family(config.model)
+    check_adapter(config.model)
+    if config.model.quantize:
+        require_extra("bitsandbytes")
+    if not family.kinds and (absent := [part for part in config.model.train if part != "language"]):
+        raise UserError(f"model.train lists {absent[0]}, but {config.model.path} is a text model. Use [language].")
+    if config.data.video != VideoConfig() and "video" not in family.kinds:
+        raise UserError(f"data.video has no effect, because {config.model.path} reads no video.")
+    if config.data.video.sound and not family.supports_video_audio:
+        raise UserError(f"data.video.sound is on, but {config.model.path} cannot hear a video. Qwen2.5-Omni can.")
+    if config.data.crop_audio and not family.longest_audio:
+        raise UserError(f"data.crop_audio has no effect, because {config.model.path} has no limit on a clip's length.")
+    return family
+
+
+def revalidated(config: Config) -> Config:
+    """A copy that the run owns. Lists and mappings can be edited in place, which validates nothing."""
+    if not isinstance(config, Config):
+        raise UserError(f"Expected a Config, not {type(config).__name__}. Use lightrft.Config.load(path or dict).")
+    copy = config.model_copy(deep=True)
+    validate(Config, copy.model_dump(warnings=False))
+    return copy
+
+
+def validate_for_rewards(
+    config: Config, family: Family, rewards: Rewards, sampling: Sampling, dataset: Dataset, eval_set: Dataset | None
+) -> list[ValidationReport]:
+    def new_tokens(most: int, prompt: Prompt) -> int:
+        rewards.check_row(prompt)
+        check_prompt(config, family, prompt)
+        return most
+
+    sets = [(dataset, sampling.max_new_tokens), *([(eval_set, config.eval.max_new_tokens)] if eval_set else [])]
+    for own, _ in sets:
+        check_columns(own)
+        rewards.check_columns(columns_of(own), own.name)
+    judge = config.reward_settings.model
+    checks = [reward.name for reward in rewards.weights if reward.check_row]
+    rules = checks, judge and _stamps(model_folder(judge.path)), config.rollout.engine, bool(config.rollout.url)
+    return [_validate(own, family, partial(new_tokens, most), (most, rules, own.holds_tasks)) for own, most in sets]
+
+
+def validate_for_replies(
+    command: str, family: Family, longest_reply: Callable[[Dataset, Prompt], int], *sets: Dataset | None
+) -> list[ValidationReport]:
+    for own in filter(None, sets):
+        check_columns(own)
+    return [_validate(own, family, partial(longest_reply, own), command) for own in filter(None, sets)]
+
+
+def validate_rows_for(dataset: Dataset, family: Family, max_new_tokens: int) -> ValidationReport:
+    """Validate the rows for sampling alone, with no rewards or engine in mind."""
+    check_columns(dataset)
+    return _validate(dataset, family, lambda prompt: max_new_tokens, max_new_tokens)
+
+
+def _validate(dataset: Dataset, family: Family, new_tokens: Callable[[Prompt], int], rules: Any) -> ValidationReport:
+    """`new_tokens` says how many may follow a prompt, or raises a `UserError` for a row that is unfit.
+
+    `rules` must hold every value that it depends on, because a row that passed under the same is not checked again.
+    """
+
+    def fits(index: int, prompt: Prompt) -> int:
+        more, limit = new_tokens(prompt), family.context_length
+        if limit and len(prompt.token_ids) + more > limit:
+            raise UserError(
+                f"the prompt has {len(prompt.token_ids)} tokens with its media, and {more} more would pass the "
+                f"model's context of {limit}. Shorten it, or lower max_new_tokens"
+            )
+        return more
+
+    model = _stamps(family.folder), repr(family.settings.processor)
+    return validate_rows(dataset, fits, (rules, model))
+
+
+def _stamps(folder: Path) -> list[Any]:
+    """Of a model's config, tokenizer and processor. Its weights may not have been fetched yet."""
+    files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.endswith(_WEIGHTS))
+    return [(file.absolute(), stamp(file)) for file in files]
+
+
+def require_gradient(config: Config, dataset: Dataset) -> None:
+    if "language" not in config.model.train and not (dataset.has_media or dataset.holds_tasks):
+        raise UserError(f"model.train leaves out language and {dataset.name} has no media, so nothing would learn.")

@@ -1,0 +1,68 @@
+"""`lightrft train`: check all that can be checked, then build the trainer and run it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightrft.agents.episodes import open_engine, open_player
+from lightrft.agents.trainer import AgentTrainer
+from lightrft.algorithms.algorithm import Algorithm, Part
+from lightrft.commands.preflight import open_inputs, require_gradient, revalidated, validate_for_rewards
+from lightrft.config import Config
+from lightrft.data.check.report import accept
+from lightrft.data.dataset import Rows
+from lightrft.models.hardware import choose_hardware
+from lightrft.models.scorer import HEAD_FILE
+from lightrft.models.source import model_folder, weights_fingerprint
+from lightrft.rewards.scoring import Rewards, RewardSpecs
+from lightrft.rollout.support import check_engine
+from lightrft.runs.folder import RunFolder
+from lightrft.training.learner import load_learner
+from lightrft.training.loop import run_training
+from lightrft.training.memory import plan_run, workload_of
+from lightrft.training.parallel import start_ranks
+from lightrft.training.rl import RLTrainer
+from lightrft.training.rollouts import Rollouts
+from lightrft.utils.console import warn
+
+
+def run_rl(
+    config: Config,
+    rows: Rows | None = None,
+    eval_rows: Rows | None = None,
+    specs: RewardSpecs | None = None,
+    parts: Mapping[str, Part] | None = None,
+) -> Path:
+    start_ranks(config := revalidated(config))
+    algorithm = Algorithm(config, parts, is_float32=choose_hardware(config.model)[1] == torch.float32)
+    rewards = Rewards(config.rewards if specs is None else specs, config)
+    family, dataset, eval_set = open_inputs(config, rows, eval_rows)
+    check_engine(config, family)
+    accept(*(found := validate_for_rewards(config, family, rewards, config.rollout, dataset, eval_set)))
+    require_gradient(config, dataset)
+    longest = max(findings.longest for findings in found)
+    plan = plan_run(config, workload_of("train", config, family, found, algorithm))
+
+    @contextmanager
+    def trainer(run: RunFolder, steps: int) -> Iterator[RLTrainer]:
+        if algorithm.settings.critic.warmup_steps >= steps:
+            warn(f"The critic's warm-up fills all {steps} steps, so the policy will not change.")
+        with open_player(config, family) as player:
+            learner = load_learner(config, family, has_critic=algorithm.has_critic)
+            with open_engine(learner.policy, plan.engine_config, longest, run.path, player) as engine:
+                engine.sleep()
+                rollouts = Rollouts(config, dataset, learner, engine, steps)
+                yield (AgentTrainer if player else RLTrainer)(learner, algorithm, rollouts, rewards, run, eval_set)
+
+    weights = {reward.name: weight for reward, weight in rewards.weights.items()}
+    facts: dict[str, Any] = {"command": "train", "rewards": weights, "preset": asdict(algorithm.preset)}
+    if config.agent:
+        facts["agent"] = {"class": config.agent.environment.rpartition(":")[2], "data.system": config.data.system}
+    if judge := config.reward_settings.model:
+        folder = model_folder(judge.path, weights=True)
+        facts["reward_model"] = weights_fingerprint(folder, HEAD_FILE)
+    return run_training(config, dataset, facts, plan, trainer)

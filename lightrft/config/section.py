@@ -1,0 +1,126 @@
+"""The machinery under `config`: strict sections, YAML, `key=value` overrides and readable errors."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
+
+from lightrft.errors import UserError, suggestion
+from lightrft.utils.text import read_text
+
+Url = Annotated[str, Field(pattern=r"^https?://[^/\s]+(/\S*)?$")]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[str(info.field_name)]
+        if isinstance(value, bool) and field.annotation not in (bool, bool | None):
+            raise ValueError(f"{str(value).lower()} is not a value for this key; null turns an optional one off")
+        if value is None and isinstance(field.default, Section | dict):
+            return {}  # a YAML heading with nothing under it
+        if isinstance(value, str) and get_origin(field.annotation) is list:
+            return [word.strip() for word in value.split(",")]
+        return str(value) if isinstance(value, Path) else value
+
+
+S = TypeVar("S", bound=Section)
+
+
+def subsection(field: FieldInfo) -> type[Section] | None:
+    options = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+def all_keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        if inner := subsection(field):
+            yield from all_keys(inner, f"{prefix}{name}.")
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys and says nothing."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _UniqueKeyLoader)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark and "\n" in text else ""
+        raise UserError(f"{origin}{line} is not valid YAML: {getattr(error, 'problem', error)}.") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    values = _parse(read_text(path), str(path))
+    if not isinstance(values, dict):
+        raise UserError(f"{path} should hold keys and values, such as 'model: {{path: ...}}'.")
+    return values
+
+
+def apply_override(root: type[Section], values: dict[str, Any], override: str) -> dict[str, Any]:
+    """A copy of `values` with one `dotted.key=value` set."""
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"'{override}' is not an override. Write key=value, such as train.steps=100.")
+    fields = dict(all_keys(root))
+    # The keys of a mapping may hold dots themselves, as in rewards.my.py:score=1.
+    mapping = next((k for k, f in fields.items() if get_origin(f.annotation) is dict and key.startswith(f"{k}.")), None)
+    if key not in fields and not mapping:
+        raise UserError(_unknown(root, key))
+    path = [*mapping.split("."), key[len(mapping) + 1 :]] if mapping else key.split(".")
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    forms = () if mapping else get_args(fields[key].annotation | None)  # type: ignore[operator]
+    is_several = list[str] in forms and text.startswith(("[", "{"))
+    is_text = str in forms and text != "null" and not quoted and not is_several
+    return _with(values, path, text if is_text else _parse(text, f"'{override}'"))
+
+
+def _with(values: Any, path: list[str], value: Any) -> dict[str, Any]:
+    values = values if isinstance(values, dict) else {}
+    return {**values, path[0]: _with(values.get(path[0]), path[1:], value) if path[1:] else value}
+
+
+def _unknown(root: type[Section], key: str) -> str:
+    known = [name for name, _ in all_keys(root)]
+    parent, _, leaf = key.rpartition(".")
+    if misplaced := [name for name in known if name.rpartition(".")[2] == leaf]:
+        return f"Unknown config key '{key}'. Did you mean {' or '.join(map(repr, misplaced))}?"
+    siblings = [name for name in known if name.rpartition(".")[0] == parent]
+    return f"Unknown config key '{key}'. {suggestion(key, siblings or known)}"
+
+
+def _explain(root: type[Section], error: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in error["loc"] if part != "[key]")
+    if error["type"] == "extra_forbidden":
+        return _unknown(root, key)
+    if error["type"] == "missing":
+        return f"The config key '{key}' is required."
+    if error["type"] == "value_error":
+        return f"{key}: {error['ctx']['error']}.".removeprefix(": ")
+    if error["type"] in ("model_type", "dict_type"):
+        return f"{key}: expected keys and values, as in {{name: value}}, but got {error['input']!r}."
+    return f"{key}: {error['msg']}, but got {error['input']!r}."
+
+
+def validate(root: type[S], values: dict[str, Any]) -> S:
+    try:
+        return root.model_validate(values)
+    except ValidationError as failure:
+        raise UserError("\n".join(_explain(root, error) for error in failure.errors())) from None

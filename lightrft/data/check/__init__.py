@@ -1,0 +1,1 @@
+"""Validation of every row before any weights load."""

@@ -1,0 +1,68 @@
+"""The rows that passed an earlier check. Problems are never stored, so a cache can only spare work that succeeded."""
+
+import time
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightrft.data.dataset import Dataset
+from lightrft.data.media.locate import locate
+from lightrft.data.media.segments import Segment
+from lightrft.utils.cache import cache_folder, digest, stamp
+from lightrft.utils.console import warn
+from lightrft.utils.files import replacing
+
+_PACKAGES = ("transformers", "tokenizers", "torch", "numpy", "soundfile", "soxr", "av", "pillow", "jinja2")
+_SETTLED_SECONDS = 2.0  # a file that is written twice within one tick of its disk's clock keeps its stamp
+
+
+class Passed:
+    def __init__(self, dataset: Dataset, rules: Any, form: np.dtype[Any]) -> None:
+        """`rules` is all that the verdict on a row depends on, beside the data. With None, nothing is cached."""
+        self.dataset, self.is_on, self.records = dataset, rules is not None, np.zeros(0, form)
+        settings = dataset.settings.model_dump(exclude={"train", "eval", "subset", "split", "workers", "skip_bad_rows"})
+        tables = [(table.name, table.base) for table in dataset.tables]
+        self.path = cache_folder() / f"{digest(tables, settings, rules):016x}.npz"
+        self.salt = digest(settings, rules, _software()) if self.is_on else 0
+        # A damaged file fails the zip's checksum, or in any of the many ways of a parser, and counts as empty.
+        with suppress(Exception), self.path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            if stored.zip.testzip() is None and (records := stored["records"]).dtype == form:
+                self.records = records
+        self.places = {key: at for at, key in enumerate(self.records["key"].tolist()) if key}
+
+    def key(self, index: int) -> int:
+        """Of the row's content and its files' stamps. 0 if they cannot be pinned down."""
+        if not self.is_on:
+            return 0
+        row, base = self.dataset.row(index), self.dataset.place(index)[0].base
+        sources = [Segment.of(source).source for _, source in row.media]
+        files = [locate(own, base)[1] for own in sources if isinstance(own, str | Path)]
+        stamps = [(file, stamp(file)) for file in files if isinstance(file, Path)]
+        if any(time.time() - own[2] / 1e9 < _SETTLED_SECONDS for _, own in stamps):
+            return 0
+        try:
+            return digest(self.salt, row.fields, stamps)
+        except (TypeError, ValueError):
+            return 0
+
+    def get(self, key: int) -> tuple[Any, ...] | None:
+        return self.records[self.places[key]].item() if key in self.places else None
+
+    def save(self, records: np.ndarray) -> None:
+        records = records[records["key"] != 0]
+        if len(records) and not np.array_equal(records, self.records):
+            try:
+                with replacing(self.path) as file:
+                    np.savez(file, records=records)
+            except OSError as error:
+                warn(f"The check is not cached in {self.path.parent}: {error.strerror}. Set LIGHTRFT_CACHE.")
+
+
+@cache
+def _software() -> int:
+    code = [file.read_bytes() for file in sorted(Path(__file__).parents[2].rglob("*.py"))]
+    return digest(code, [version(name) for name in _PACKAGES])

@@ -1,0 +1,1 @@
+"""Decoders of audio, images and video."""

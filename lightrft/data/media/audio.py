@@ -1,0 +1,154 @@
+"""Any clip becomes a mono float32 waveform at the model's rate."""
+
+import io
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import soundfile
+import soxr
+
+from lightrft.data.media.locate import IN_MEMORY, locate
+from lightrft.data.media.segments import LONGEST_SECONDS, Segment
+from lightrft.errors import UserError
+from lightrft.types import Media
+
+_MOST_CHANNELS = 16
+_LOUDEST = 32.0  # float samples may pass 1, but not by 30 dB
+_SLACK_BYTES = 44  # some writers count a WAV's header twice
+_RUN_IN_SECONDS = 1.0  # a decoder needs the packets before a segment
+
+
+def load_audio(source: Any, base: Path, rate: int, longest: float | None = None, crop: bool = False) -> Media:
+    """Decode, mix down and resample. A clip over `longest` seconds is refused, or with `crop` cut at the end."""
+    segment, limit = Segment.of(source), longest or LONGEST_SECONDS
+    source, most = segment.source, min(segment.end - segment.start, limit + 1)  # little is read past the limit
+    if isinstance(source, Mapping) and source.get("array") is not None:
+        name, (frames, own_rate) = IN_MEMORY, _from_array(source)
+        frames = frames[round(segment.start * own_rate) :][: round(most * own_rate)]
+    elif isinstance(source, float | int) or hasattr(source, "shape"):
+        raise UserError("a bare array has no sampling rate. Give {'array': ..., 'sampling_rate': ...}")
+    else:
+        name, file = locate(source, base)
+        _require_whole(name, file)
+        stated = min(segment.end, _stated_seconds(file)) - segment.start
+        if not crop and stated > limit + 1:
+            raise _too_long(name, longest)
+        frames, own_rate = _decode(name, file, segment.start, most)
+        if len(frames) / own_rate < min(stated, most) - 0.05:  # FLAC states its samples, not its bytes
+            raise _cut_off(name)
+    if len(frames) < round(most * own_rate):
+        segment.require_within(name, segment.start + len(frames) / own_rate)
+    if not len(frames):
+        raise UserError(f"{name}: the clip has no samples")
+    if not np.isfinite(frames).all():
+        raise UserError(f"{name}: the clip has NaN or infinite samples")
+    if (peak := np.abs(frames).max()) > _LOUDEST:
+        raise UserError(f"{name}: the samples reach {peak:g}. Scale them to between -1 and 1; for 16 bits, by 1/32768")
+    if (too_long := len(frames) > limit * own_rate) and not crop:
+        raise _too_long(name, longest)
+    waveform = frames.mean(axis=1, dtype=np.float32)
+    if own_rate != rate:
+        waveform = soxr.resample(waveform, own_rate, rate)
+    return Media("audio", name, waveform[: int(limit * rate)], rate, too_long, stored_rate=own_rate, span=segment.span)
+
+
+def _too_long(name: str, longest: float | None) -> UserError:
+    limit = f"the {longest:g} s that this model hears" if longest else f"the limit of {LONGEST_SECONDS:g} s"
+    remedy = "Shorten it, or give a start and an end" + (", or set data.crop_audio=true" if longest else "")
+    return UserError(f"{name}: the clip is longer than {limit}. {remedy}")
+
+
+def _cut_off(name: str) -> UserError:
+    return UserError(f"{name}: the file is cut off before the end that its header states. Copy or download it again")
+
+
+def _require_whole(name: str, file: Path | io.BytesIO) -> None:
+    """libsndfile reads what is left of a WAV or AIFF file without a word."""
+    with file.open("rb") if isinstance(file, Path) else io.BytesIO(file.getvalue()) as stream:
+        head, size = stream.read(28), stream.seek(0, io.SEEK_END)
+    field = {b"RIFF": head[4:8], b"RF64": head[20:28], b"FORM": head[4:8][::-1]}.get(head[:4], b"")
+    stated = int.from_bytes(field, "little")
+    is_streamed = stated == 2**32 - 1 or abs(stated - 2**31) < 2**16  # what a writer puts when it cannot seek back
+    if 8 + stated > size + _SLACK_BYTES and not is_streamed:
+        raise _cut_off(name)
+
+
+def _from_array(source: Mapping[str, Any]) -> tuple[np.ndarray, int]:
+    rate, array = source.get("sampling_rate"), np.asarray(source["array"])
+    if not isinstance(rate, int | float | np.integer) or rate < 1:
+        raise UserError("an audio array needs its 'sampling_rate'")
+    if array.dtype.kind not in "fiu" or array.ndim not in (1, 2) or min((*array.shape, 1)[:2]) > _MOST_CHANNELS:
+        raise UserError(f"an audio array should hold numbers as [samples] or [channels, samples], not {array.shape}")
+    if array.dtype.kind != "f" and np.abs(array).max(initial=0) > 0:
+        if array.dtype not in (np.int16, np.int32):
+            raise UserError(f"the scale of {array.dtype} samples is unknown. Give floats between -1 and 1")
+        array = array / (np.iinfo(array.dtype).max + 1)
+    frames = array[:, None] if array.ndim == 1 else array.T if array.shape[0] < array.shape[1] else array
+    return frames.astype(np.float32), int(rate)
+
+
+def _stated_seconds(file: Path | io.BytesIO) -> float:
+    """From the header, or 0 if that does not say for certain. An MP3's length may be a guess."""
+    try:
+        with soundfile.SoundFile(_rewound(file)) as sound:
+            return sound.frames / sound.samplerate if sound.format != "MP3" and sound.frames < 2**62 else 0.0
+    except (soundfile.SoundFileError, TypeError):
+        return 0.0
+
+
+def _rewound(file: Path | io.BytesIO) -> Path | io.BytesIO:
+    return file if isinstance(file, Path) else io.BytesIO(file.getvalue())
+
+
+def _decode(name: str, file: Path | io.BytesIO, start: float, seconds: float) -> tuple[np.ndarray, int]:
+    """[samples, channels] and the rate. It seeks, so a short part of an hour-long file costs little."""
+    try:
+        with soundfile.SoundFile(_rewound(file)) as sound:
+            if start and sound.format == "MP3":  # libsndfile gives silence for a while after a seek
+                return _decode_container(name, file, start, seconds)
+            if start:
+                sound.seek(min(round(start * sound.samplerate), sound.frames))
+            return sound.read(round(seconds * sound.samplerate), dtype="float32", always_2d=True), sound.samplerate
+    except (soundfile.SoundFileError, TypeError):
+        return _decode_container(name, file, start, seconds)
+
+
+def _decode_container(name: str, file: Path | io.BytesIO, start: float, seconds: float) -> tuple[np.ndarray, int]:
+    """For what libsndfile cannot read: m4a, webm, the sound of a video."""
+    try:
+        with av.open(file if isinstance(file, io.BytesIO) else str(file.absolute()), "r") as container:
+            if not container.streams.audio:
+                raise UserError(f"{name}: the file has no sound track")
+            stream = container.streams.audio[0]
+            rate, chunks, at = stream.rate, [np.zeros(0, np.float32)], 0
+            first, last = round(start * rate), round(start * rate) + round(seconds * rate)
+            origin = float((stream.start_time or 0) * (stream.time_base or 0))
+            if has_sought := start > _RUN_IN_SECONDS:
+                container.seek(int((origin + start - _RUN_IN_SECONDS) * av.time_base))
+            to_float = av.AudioResampler(format="fltp", rate=rate)
+            for number, frame in enumerate(_frames(container, stream)):
+                if has_sought and number == 0:
+                    at = round((frame.time - origin) * rate)
+                for part in to_float.resample(frame):
+                    chunks.append(part.to_ndarray().mean(axis=0, dtype=np.float32)[max(0, first - at) :])
+                    at += part.samples
+                if at >= last:
+                    break
+    except (av.FFmpegError, ValueError, TypeError):
+        raise UserError(f"{name}: this is not audio that can be decoded") from None
+    return np.concatenate(chunks)[: last - first, None], rate
+
+
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    """The last packet alone may be invalid: MP3 files often end in a tag or a stray byte."""
+    failure = None
+    for packet in container.demux(stream):
+        if failure and packet.size:
+            raise failure
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError as error:
+            failure = error

@@ -1,0 +1,48 @@
+"""The weights that training changed, with LoRA adapters merged, for an export or an engine."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightrft.models.names import base_name
+from lightrft.models.network import Network
+from lightrft.models.rounding import round_unbiased
+from lightrft.models.shards import full_tensor, is_quantized, master_value
+from lightrft.models.trainable import adapter_layers, is_plain_lora
+
+
+def changed_weights(policy: Network) -> Iterator[tuple[str, tuple[Tensor, Any]]]:
+    """Each weight that differs from the source's, under every name that it has, and its LoRA layer if it has one."""
+    layers, replaced = adapter_layers(policy.model), getattr(policy.model, "replaced_weights", ())
+    for name, weight in policy.model.named_parameters(remove_duplicate=False):
+        if ".lora_" in name:
+            continue
+        module, _, kind = base_name(name).rpartition(".")
+        adapter = layers.get(module)
+        if adapter and kind == "bias" and not adapter.lora_bias["default"]:
+            adapter = None
+        if adapter or weight.requires_grad or name in replaced or is_quantized(weight):
+            yield base_name(name), (weight, adapter)
+
+
+@torch.no_grad()
+def merged(weight: Tensor, adapter: Any, dtype: torch.dtype) -> Tensor:
+    """The full weight with its LoRA layer's update, added in float32 and rounded to `dtype` without bias."""
+    total = full_tensor(weight)
+    if adapter and is_plain_lora(adapter):
+        down, up = (master_value(half["default"].weight) for half in (adapter.lora_A, adapter.lora_B))
+        update = up.to(total.device, torch.float32) @ down.to(total.device, torch.float32)
+        update = update.T if adapter.fan_in_fan_out else update
+        total = update.mul_(adapter.scaling["default"]).add_(total)
+    elif adapter:
+        # PEFT knows how DoRA and the rest merge. It does so in place, so it gets a copy in float32.
+        copies = {
+            id(part): nn.Parameter(master_value(part).to(total.device, torch.float32, copy=True))
+            for part in adapter.parameters()
+        }
+        deepcopy(adapter, dict(copies)).merge()
+        total = copies[id(weight)].data
+    return round_unbiased(total, dtype)

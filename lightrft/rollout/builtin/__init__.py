@@ -1,0 +1,1 @@
+"""The built-in engine, which samples from the trainer's own weights."""

@@ -1,0 +1,51 @@
+"""The plain path's sampler: stock `generate`, one sample at a time, with the built-in engine's draws."""
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList
+
+from lightrft.config.rollout import Sampling
+from lightrft.models.policy import Policy
+from lightrft.rollout.builtin.sampler import draw, sample_seeds
+from lightrft.rollout.engine import Engine
+from lightrft.types import Completion, Group, Prompt
+
+
+class FallbackEngine(Engine):
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+
+    @torch.no_grad()
+    def sample(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> list[Group]:
+        training = self.policy.training
+        self.policy.eval()  # gradient checkpointing would turn the cache off
+        try:
+            return [
+                Group(prompt, [self._sample_one(prompt, own, sampling) for own in sample_seeds(seed, sampling.samples)])
+                for prompt, seed in zip(prompts, seeds, strict=True)
+            ]
+        finally:
+            self.policy.train(training)
+
+    def _sample_one(self, prompt: Prompt, seed: int, sampling: Sampling) -> Completion:
+        policy, stops, completion = self.policy, self.policy.family.stop_ids, Completion([])
+        seeds = torch.tensor([seed], device=policy.device)
+
+        def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
+            place = torch.tensor([len(completion.token_ids)], device=policy.device)
+            token, logprob = draw(logits, seeds, place, sampling, policy.banned, is_first=not completion.token_ids)
+            completion.token_ids.append(int(token))
+            completion.logprobs.append(float(logprob))
+            return torch.full_like(logits, -torch.inf).scatter_(1, token[:, None], 0.0)
+
+        greedy = GenerationConfig(
+            do_sample=False, max_new_tokens=sampling.max_new_tokens, eos_token_id=stops, pad_token_id=stops[0]
+        )
+        inputs = policy.hf_inputs(prompt, [])
+        output = policy.model.generate(
+            **inputs, generation_config=greedy, logits_processor=LogitsProcessorList([force_our_draw])
+        )
+        count = output.shape[1] - len(prompt.token_ids)  # `generate` may look one token past its stop
+        del completion.token_ids[count:], completion.logprobs[count:]
+        completion.truncated = completion.token_ids[-1] not in stops
+        return completion

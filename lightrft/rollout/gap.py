@@ -1,0 +1,26 @@
+"""The log-prob gap between a sampler and the trainer, which shows whether they run the same policy."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lightrft.config import Config
+from lightrft.types import Group, completions_of
+from lightrft.utils import distributed
+
+PROBE_TOKENS = 16  # of a sample that is drawn only to measure the gap
+# Honest mean gaps are about 1e-6 in float32, and 0.03 in bfloat16 on a 7B model.
+GAP_BOUNDS = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+
+def gap_bound(config: Config, dtype: torch.dtype) -> float:
+    """The widest gap that rounding explains, or the user's own bound."""
+    return config.rollout.max_logprob_gap or GAP_BOUNDS[dtype]
+
+
+@torch.no_grad()
+def logprob_gap(groups: list[Group], trainer_logprobs: Callable[[], Tensor]) -> float:
+    """The mean absolute difference between the groups' sampled log-probs and the trainer's, on the worst rank."""
+    sampled = torch.tensor([value for completion in completions_of(groups) for value in completion.logprobs])
+    return max(distributed.gather(float((trainer_logprobs().cpu() - sampled).abs().mean())))

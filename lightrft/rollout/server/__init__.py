@@ -1,0 +1,1 @@
+"""What vLLM's and SGLang's HTTP servers share."""

@@ -1,0 +1,123 @@
+"""An engine behind HTTP. A subclass says how its server spells a request, a reply, weights and an adapter."""
+
+import os
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from lightrft.config import Config
+from lightrft.config.rollout import Sampling
+from lightrft.errors import RunError
+from lightrft.models.names import DiskNames
+from lightrft.models.policy import Policy
+from lightrft.rollout.adapter import EngineAdapter
+from lightrft.rollout.engine import Engine
+from lightrft.rollout.server.process import SERVED_NAME
+from lightrft.rollout.weights import Bucket, buckets, on_host
+from lightrft.types import Group, Prompt
+from lightrft.utils import distributed
+from lightrft.utils.files import make_folder
+from lightrft.utils.http import CONCURRENT_REQUESTS, KEY_VARIABLE, Client
+
+_LORA_ADVICE = " Start each server from a config with this run's model.lora or model.adapter."
+
+
+class ServedEngine(Engine):
+    """Deals prompts to one or more servers, and keeps all of them in step with the policy."""
+
+    has_own_weights = True
+    generate_path: str
+
+    def __init__(self, policy: Policy, config: Config) -> None:
+        rollout = config.rollout
+        self.family, self.names = policy.family, DiskNames(policy)
+        self.adapter = EngineAdapter(self.names)
+        self.uses_adapter = False  # until the first sync, one on the server would be another run's
+        self.servers = [Client(url, os.environ.get(KEY_VARIABLE), rollout.timeout) for url in rollout.url]
+        self.sync_folder = Path(rollout.sync_folder).expanduser().absolute() if rollout.sync_folder else None
+        self.send_frozen = bool(rollout.url)  # at first: another run may have left its weights there
+        self.is_shared = bool(rollout.url)  # by all ranks
+        self.resources = ExitStack()
+        # Its threads are daemons, so a request that is under way never holds up Ctrl-C.
+        self.threads = self.resources.enter_context(ThreadPool(CONCURRENT_REQUESTS))
+
+    def request(self, prompt: Prompt, seed: int, sampling: Sampling) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def read_reply(self, prompt: Prompt, reply: Any, sampling: Sampling) -> Group:
+        raise NotImplementedError
+
+    def load(self, bucket: Bucket | Path) -> None:
+        """Have every server load these tensors, or this safetensors file."""
+        raise NotImplementedError
+
+    def load_adapter(self, tensors: Bucket) -> None:
+        """Have every server replace its adapter with these tensors."""
+        raise NotImplementedError
+
+    def restrict_adapter(self, accepted: list[list[str]]) -> None:
+        """Leave unmerged only the layers that every server takes. `accepted` has a list for each server."""
+        by_server = [set(layers) for layers in accepted]
+        common = [name for name in self.adapter.layers if all(name in layers for layers in by_server)]
+        self.adapter.restrict(common, _LORA_ADVICE if self.is_shared else "")
+
+    def clear_caches(self) -> None:
+        raise NotImplementedError
+
+    def sample(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> list[Group]:
+        return self.start(prompts, seeds, sampling)()
+
+    def start(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> Callable[[], list[Group]]:
+        bodies = [self.request(prompt, seed, sampling) for prompt, seed in zip(prompts, seeds, strict=True)]
+        first = distributed.rank() * len(bodies)
+        calls = [
+            (self.servers[at % len(self.servers)], self.generate_path, body) for at, body in enumerate(bodies, first)
+        ]
+        replies = [self.threads.apply_async(Client.call, call) for call in calls]
+        return lambda: [self.read_reply(p, reply.get(), sampling) for p, reply in zip(prompts, replies, strict=True)]
+
+    def sync(self) -> None:
+        def send() -> None:
+            self.send_weights(weights)
+            if adapter:
+                self.load_adapter(adapter)
+            self.clear_caches()
+
+        adapter = self.adapter.tensors()
+        weights = buckets(self.names, set(self.adapter.layers.values()), self.send_frozen)
+        if self.is_shared:
+            distributed.gather(None)  # no rank is still sampling
+            distributed.run_on_rank0(send, together=lambda: deque(weights, 0))
+        else:
+            send()
+        self.send_frozen, self.uses_adapter = False, bool(adapter)
+
+    def send_weights(self, weights: Iterator[Bucket]) -> None:
+        for bucket in map(on_host, weights):
+            with ExitStack() as scratch:
+                self.load(self._written(bucket, scratch) if self.sync_folder else bucket)
+
+    def _written(self, bucket: Bucket, scratch: ExitStack) -> Path:
+        assert self.sync_folder
+        make_folder(self.sync_folder)
+        try:
+            # SGLang takes the folder's name as its model's, which must still mark the server as ours.
+            folder = Path(scratch.enter_context(tempfile.TemporaryDirectory(dir=self.sync_folder))) / SERVED_NAME
+            folder.mkdir()
+            save_file(bucket, file := folder / "model.safetensors")
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"Weights for the engine cannot be written in {self.sync_folder}: {error}") from None
+        return file
+
+    def tell_all(self, path: str, body: dict[str, Any]) -> None:
+        self.threads.map(lambda server: server.call(path, body), self.servers)
+
+    def close(self) -> None:
+        self.resources.close()

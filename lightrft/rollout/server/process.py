@@ -1,0 +1,83 @@
+"""An engine's server as a child process, which never outlives its parent."""
+
+import contextlib
+import json
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lightrft.utils.http import KEY_VARIABLE
+
+SERVED_NAME = "lightrft"  # marks a server that has our hooks
+NO_REPORTING = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1"}
+LOOPBACK |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+_TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+
+
+@contextlib.contextmanager
+def running(
+    engine: str, arguments: dict[str, Any], variables: dict[str, str], log: Path | None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """The server and its workers form a process group of their own, which ends with the block."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN_VARIABLES)}
+    with log.open("ab") if log else contextlib.nullcontext() as output:
+        child = subprocess.Popen(
+            [sys.executable, "-c", f"from {__name__} import main; main()", engine, *as_flags(arguments, engine)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=LOOPBACK | inherited | NO_REPORTING | variables,
+            start_new_session=True,
+        )
+    with child:
+        try:
+            yield child
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+
+def as_flags(arguments: dict[str, Any], engine: str) -> list[str]:
+    """The command line for arguments that have their Python names."""
+    flags = []
+    for name, value in arguments.items():
+        flag = name.replace("_", "-")
+        if value is True:
+            flags.append(f"--{flag}")
+        elif value is False:
+            flags += [f"--no-{flag}"] if engine == "vllm" else []
+        elif name == "device_ids" and isinstance(value, list):  # the one list that vLLM takes with commas
+            flags += [f"--{flag}", ",".join(map(str, value))]
+        elif value is not None:
+            values = value if isinstance(value, list) else [value]
+            flags += [f"--{flag}", *(json.dumps(item) if isinstance(item, dict) else str(item) for item in values)]
+    return flags
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)  # returns when the parent's end closes, even if it was killed
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    """In the child. The key comes by the environment, because any user can read a command line."""
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    engine, key = sys.argv.pop(1), os.environ.get(KEY_VARIABLE)
+    sys.argv += ["--api-key", key] if key else []
+    if engine == "sglang":
+        sys.argv += ["--admin-api-key", key] if key else []
+        runpy.run_module("sglang.launch_server", run_name="__main__")
+    else:
+        from vllm.entrypoints.cli.main import main as vllm_main
+
+        from lightrft.rollout.vllm import video_loader  # noqa: F401  (it registers itself)
+
+        sys.argv.insert(1, "serve")
+        vllm_main()

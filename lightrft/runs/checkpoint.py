@@ -1,0 +1,138 @@
+"""Checkpoints: whole tensors in safetensors, so that any number of ranks can load them, and a little JSON.
+
+The schedule, the rows and the random numbers all follow from the step, and need no storing.
+"""
+
+import json
+import shutil
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lightrft.errors import UserError
+from lightrft.models.shards import shape_only
+from lightrft.utils import distributed
+from lightrft.utils.console import warn
+from lightrft.utils.files import flush, writing, written_aside
+from lightrft.utils.run_files import require_known_version
+
+FORMAT_VERSION = 2  # adds 8-bit moments. A checkpoint without them is still written as version 1
+NamedTensors = Iterator[tuple[str, Tensor]]
+CRITIC = "critic/"  # before the names of its weights and metrics
+_FILE_BYTES = 2**31  # the most that the writing rank holds at once
+
+
+class Damaged(UserError):
+    pass
+
+
+def list_checkpoints(run: Path, kind: str = "step") -> list[Path]:
+    """Oldest first. `kind` is step, or best for the weights that evaluated best."""
+    found = (own for own in run.glob(f"checkpoints/{kind}-*") if own.name.removeprefix(f"{kind}-").isdecimal())
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def save_checkpoint(
+    run: Path, kind: str, step: int, parts: dict[str, NamedTensors], state: dict[str, Any], keep: int
+) -> None:
+    """All ranks call it, because `parts` gather their tensors. The first one writes."""
+    checkpoint = run / "checkpoints" / f"{kind}-{step:06d}"
+
+    def write() -> None:
+        with writing(checkpoint, "The earlier checkpoints are whole."):
+            with written_aside(checkpoint) as folder:
+                version = 1
+                for name, tensors in parts.items():
+                    for number, piece in enumerate(_pieces(tensors), 1):
+                        save_file(piece, folder / f"{name}{f'-{number}' if number > 1 else ''}.safetensors")
+                        if any(tensor.dtype == torch.uint8 for tensor in piece.values()):
+                            version = 2
+                checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
+                facts = {"format_version": version, "step": step, **state, "crc32": checksums}
+                (folder / "state.json").write_text(json.dumps(facts, indent=2) + "\n")
+                for file in (*folder.iterdir(), folder):
+                    flush(file)
+            flush(checkpoint.parent)  # on disk before the older ones go
+        others = [own for own in list_checkpoints(run, kind) if own != checkpoint]
+        for old in others[: max(0, len(others) + 1 - keep)]:
+            old.rename(old.with_name(f".{old.name}.removed"))  # so that a kill never leaves half of one in view
+        for leftover in checkpoint.parent.glob(".*-*.*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    distributed.run_on_rank0(write, together=lambda: [deque(tensors, 0) for tensors in parts.values()])
+
+
+def _pieces(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
+    piece: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if piece and size + tensor.nbytes > _FILE_BYTES:
+            yield piece
+            piece, size = {}, 0
+        piece[name] = tensor.to("cpu", copy=True).contiguous()
+        size += tensor.nbytes
+    yield piece
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as handle:
+        while block := handle.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def read_state(checkpoint: Path, verify: bool = False) -> dict[str, Any]:
+    try:
+        state: dict[str, Any] = json.loads((checkpoint / "state.json").read_text())
+        require_known_version(checkpoint, state["format_version"], FORMAT_VERSION)
+        for name, checksum in state["crc32"].items():
+            if verify and _checksum(checkpoint / name) != checksum:
+                raise ValueError(f"{name} is not as it was written")
+    except (PermissionError, IsADirectoryError) as error:
+        raise UserError(f"{checkpoint} cannot be read: {error}") from None
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{checkpoint} is damaged: {error}.") from None
+    return state
+
+
+def read_tensors(checkpoint: Path, part: str) -> dict[str, Tensor]:
+    """`part`: weights, optimizer or reference. The tensors are mapped, and read only where they are used."""
+    files = [name for name in read_state(checkpoint)["crc32"] if name.startswith(part)]
+    return {name: value for file in files for name, value in load_file(checkpoint / file).items()}
+
+
+def newest_intact(run: Path) -> Path | None:
+    """The checkpoint to resume from. Damaged ones after it are set aside, and never deleted."""
+    damaged: dict[Path, Damaged] = {}
+    for checkpoint in reversed(list_checkpoints(run)):
+        try:
+            read_state(checkpoint, verify=True)
+        except Damaged as error:
+            damaged[checkpoint] = error
+            continue
+        for folder, reason in damaged.items():
+            names = (folder.with_name(f"damaged-{number}-{folder.name}") for number in range(1, 10**6))
+            aside = folder.rename(next(name for name in names if not name.exists()))
+            warn(f"{reason} It is now {aside.name}, and the run goes on from {checkpoint.name}.")
+        return checkpoint
+    if damaged:
+        raise UserError(f"{next(iter(damaged.values()))} No older one is whole. Remove {run} to start again.")
+    return None
+
+
+def require_same_shapes(weights: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
+    """Refuse a checkpoint whose tensors are not exactly the weights that train."""
+    shapes = [{(name, tuple(shape_only(value).shape)) for name, value in side.items()} for side in (weights, saved)]
+    if odd := sorted(shapes[0] ^ shapes[1]):
+        raise UserError(f"The checkpoint does not fit the model: only one of them trains {odd[0][0]} {odd[0][1]}.")

@@ -1,0 +1,97 @@
+"""A tuned model on disk: the source's own files with the trained tensors replaced.
+
+So its weight names are the original's, and whatever was never loaded, such as Omni's talker, comes along.
+"""
+
+import json
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lightrft.models.merge import changed_weights, merged
+from lightrft.models.names import DiskNames
+from lightrft.models.network import Network
+from lightrft.models.scorer import HEAD_FILE, Scorer
+from lightrft.models.shards import master_value, shape_only
+from lightrft.models.source import weight_files
+from lightrft.runs.export_adapter import export_adapter
+from lightrft.utils import distributed
+from lightrft.utils.console import log
+from lightrft.utils.files import writing, written_aside
+
+_CARRIED = ("generation_config.json", "spk_dict.pt", "LICENSE*", "NOTICE*")
+
+
+def export_results(policy: Network, run: Path) -> None:
+    """Write a finished run's `model/`, and with LoRA its `adapter/`."""
+    if policy.family.settings.has_adapters:  # first, because it is small enough for a disk that is nearly full
+        export_adapter(policy, run / "adapter")
+        log(f"The adapter is in {run / 'adapter'}")
+    export_model(policy, run / "model")
+
+
+@torch.no_grad()
+def export_model(policy: Network, out: Path) -> None:
+    """All ranks call it, because the weights may be spread over them. The first one writes."""
+    files = _updated_files(policy)
+
+    def write() -> None:
+        with writing(out, "`lightrft export` can write it from a checkpoint."):
+            _write_model(policy, files, out)
+
+    distributed.run_on_rank0(write, together=lambda: deque(files, 0))
+
+
+def _updated_files(policy: Network) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Each file's name and tensors, one file in memory at a time."""
+    names, changed = DiskNames(policy), dict(changed_weights(policy))
+    homes = {stored: name for name, (own, _) in changed.items() for stored in names.as_stored(name, shape_only(own))}
+    for file in weight_files(policy.source):
+        tensors = load_file(file)
+        for name in sorted({homes[stored] for stored in tensors if stored in homes}):
+            weight, adapter = changed[name]
+            trained = merged(weight if adapter else master_value(weight), adapter, policy.dtype)
+            for stored, value in names.as_stored(name, trained).items():
+                if stored in tensors and distributed.rank() == 0:
+                    tensors[stored] = value.to("cpu", copy=True).contiguous()
+        yield file.name, tensors
+        tensors.clear()  # the writer still holds the dict while the next file is made
+    if isinstance(policy, Scorer):
+        yield HEAD_FILE, policy.head_tensors()
+
+
+def _write_model(policy: Network, files: Iterator[tuple[str, dict[str, Tensor]]], out: Path) -> None:
+    with written_aside(out) as folder:
+        weight_map: dict[str, str] = {}
+        size = 0
+        for name, tensors in files:
+            save_file(tensors, folder / name, metadata={"format": "pt"})
+            if name != HEAD_FILE:
+                weight_map |= dict.fromkeys(tensors, name)
+                size += sum(tensor.nbytes for tensor in tensors.values())
+        if not (folder / "model.safetensors").exists():
+            index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        _write_config(policy, folder)
+        policy.family.processor.save_pretrained(folder)
+        for file in (file for pattern in _CARRIED for file in policy.source.glob(pattern) if file.is_file()):
+            shutil.copyfile(file, folder / file.name)
+
+
+def _write_config(policy: Network, folder: Path) -> None:
+    """The source's config with the dtype of the run: loading float32 updates as bfloat16 would round them away."""
+    dtype = str(policy.dtype).removeprefix("torch.")
+
+    def retyped(section: dict[str, Any]) -> dict[str, Any]:
+        return section | {key: dtype for key in ("dtype", "torch_dtype") if section.get(key) not in (None, "float32")}
+
+    config = json.loads((policy.source / "config.json").read_text("utf-8"), object_hook=retyped)
+    if not (config.get("dtype") or config.get("torch_dtype")):
+        config["dtype"] = dtype
+    (folder / "config.json").write_text(json.dumps(config, indent=2))

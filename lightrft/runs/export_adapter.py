@@ -1,0 +1,133 @@
+"""Write a policy's LoRA layers as a PEFT adapter, which `PeftModel.from_pretrained` loads onto the base model."""
+
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+import yaml
+from safetensors.torch import save_file
+from torch import Tensor
+
+from lightrft.models.adapter import PEFT_PREFIX, peft_name
+from lightrft.models.families.base import Model
+from lightrft.models.network import Network
+from lightrft.models.rounding import round_unbiased
+from lightrft.models.scorer import HEAD_FILE, Scorer
+from lightrft.models.shards import master_value
+from lightrft.models.source import source_name
+from lightrft.models.trainable import adapter_layers
+from lightrft.utils import distributed
+from lightrft.utils.files import writing, written_aside
+
+_CARD = """\
+---
+{metadata}---
+
+# LoRA adapter for {title}
+
+Trained with LightRFT: rank {lora.r}, alpha {lora.lora_alpha:g}, on {layers} layers.{notes}
+
+```python
+from peft import PeftModel
+from transformers import {imports}
+
+{setup}model = {model_class}.from_pretrained({base!r}{options})
+model = PeftModel.from_pretrained(model, "PATH_OF_THIS_FOLDER")
+```
+
+Merging it into bfloat16 weights rounds a small update away, so keep it unmerged, or merge it in float32.
+"""
+_NF4 = """\
+nf4 = BitsAndBytesConfig(
+    load_in_4bit=True,
+    bnb_4bit_quant_type="nf4",
+    bnb_4bit_use_double_quant=True,
+    bnb_4bit_compute_dtype="{dtype}",
+    llm_int8_skip_modules={skipped!r},
+)
+"""
+
+
+@torch.no_grad()
+def export_adapter(policy: Network, out: Path) -> None:
+    """Write the adapter, the modules that trained whole, the processor and a model card. All ranks must call it."""
+    model, full_modules = policy.model, _full_modules(policy.model)
+    tensors = {}
+    for name, weight in model.named_parameters():
+        if ".lora_" in name:
+            tensors[PEFT_PREFIX + peft_name(name)] = _on_host(master_value(weight).float())
+        elif name.startswith(tuple(f"{module}." for module in full_modules)):
+            # PEFT would round these to the nearest value of the model's dtype as it loads them.
+            tensors[PEFT_PREFIX + name] = _on_host(round_unbiased(master_value(weight), policy.dtype))
+    head = policy.head_tensors() if isinstance(policy, Scorer) else None
+
+    lora = deepcopy(model.peft_config["default"])
+    lora.base_model_name_or_path, lora.inference_mode = source_name(policy.source), True
+    lora.target_modules = sorted(adapter_layers(model))
+    lora.modules_to_save = [name for name in full_modules if not name.endswith(".base_layer")] or None
+    lora.task_type = None if policy.family.kinds else "CAUSAL_LM"
+    lora.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+
+    def write() -> None:
+        with writing(out, "`lightrft export --adapter` can write it from a checkpoint."), written_aside(out) as folder:
+            save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+            if head:
+                save_file(head, folder / HEAD_FILE)
+            lora.save_pretrained(folder)
+            policy.family.processor.save_pretrained(folder)
+            (folder / "README.md").write_text(_model_card(policy, lora), "utf-8")
+
+    distributed.run_on_rank0(write)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy=True).contiguous()
+
+
+def _full_modules(model: Model) -> list[str]:
+    """The outermost modules that hold a changed weight of the base model."""
+    replaced = getattr(model, "replaced_weights", ())
+    owners = {
+        name.rpartition(".")[0]
+        for name, weight in model.named_parameters()
+        if ".lora_" not in name and (weight.requires_grad or name in replaced)
+    }
+    return sorted(name for name in owners if not any(name.startswith(f"{outer}.") for outer in owners))
+
+
+def _model_card(policy: Network, lora: Model) -> str:
+    base, model_class = lora.base_model_name_or_path, type(policy.model).__name__
+    metadata = {"library_name": "peft", "tags": ["lora", "lightrft"]}
+    if not Path(base).is_absolute():  # the hub refuses a card whose base model is a path
+        metadata["base_model"] = base
+    notes, imports, setup, options = [], model_class, "", ""
+    if lora.modules_to_save:
+        modules = ", ".join(f"`{name}`" for name in lora.modules_to_save)
+        notes.append(f"It also holds these modules in full: {modules}.")
+    if isinstance(policy, Scorer):
+        notes.append(f"It is a reward model: `{HEAD_FILE}` maps the last hidden state to the score.")
+    if policy.family.settings.quantize:
+        notes.append("It was trained on a 4-bit decoder (QLoRA), so load the model the same way.")
+        setup = _NF4.format(dtype=str(policy.dtype).removeprefix("torch."), skipped=_outside_decoder(policy))
+        imports, options = f"BitsAndBytesConfig, {model_class}", ", quantization_config=nf4"
+    return _CARD.format(
+        metadata=yaml.safe_dump(metadata),
+        title=Path(base).name,
+        lora=lora,
+        layers=len(lora.target_modules),
+        notes="".join(f"\n{note}" for note in notes),
+        imports=imports,
+        setup=setup,
+        model_class=model_class,
+        base=base,
+        options=options,
+    )
+
+
+def _outside_decoder(policy: Network) -> list[str]:
+    """The names of the modules beside the decoder, which QLoRA leaves as they are."""
+    decoder = policy.family.decoder(policy.model)
+    names = {module: name for name, module in policy.model.named_modules()}
+    ancestors = [module for module in names if module is not decoder and decoder in set(module.modules())]
+    children = (child for ancestor in ancestors for child in ancestor.children())
+    return [names[child] for child in children if child is not decoder and child not in ancestors]

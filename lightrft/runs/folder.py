@@ -1,0 +1,148 @@
+"""The run folder: one run at a time, never another run's files, and logs that agree with the checkpoint."""
+
+import json
+import math
+import os
+import platform
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from lightrft.config import Config
+from lightrft.models.adapter import adapter_folder
+from lightrft.models.hardware import choose_hardware
+from lightrft.report.live import reporting
+from lightrft.report.recorder import Recorder, describe
+from lightrft.runs.checkpoint import list_checkpoints
+from lightrft.runs.identity import refuse_other_runs
+from lightrft.types import Group
+from lightrft.utils import distributed
+from lightrft.utils.console import log
+from lightrft.utils.files import flush, lock_folder, replacing, writing
+from lightrft.utils.run_files import FORMAT_VERSION, LOGS
+
+_PACKAGES = ("lightrft", "torch", "transformers", "peft", "numpy", "soundfile", "soxr", "av", "pillow")
+
+
+class RunFolder:
+    def __init__(self, config: Config, facts: dict[str, Any], tokenizer: Any = None) -> None:
+        """`facts` is what identifies the run beside its config: the command, the data and the rewards."""
+        self.config, self.facts = config, facts
+        self.path = Path(config.output).expanduser()
+        self.report: Callable[[int, dict[str, Any]], None] | None = None
+        self.recorder = Recorder(self.path, tokenizer)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        def claim() -> None:
+            lock_folder(self.path, held, f"Another run is writing to {self.path}. Set output to another folder.")
+            refuse_other_runs(self.path, self.config, self.facts)
+
+        with ExitStack() as held, self.recorder.encoder:
+            distributed.run_on_rank0(claim)
+            yield
+
+    def begin(self, step: int | None, model_folder: Path, memory_plan: dict[str, Any]) -> None:
+        """Record the run, and drop what was logged after `step`, which is about to be done again."""
+        device, dtype = choose_hardware(self.config.model)
+        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+        adapter = self.config.model.adapter
+        environment = {
+            "format_version": FORMAT_VERSION,
+            **self.facts,
+            "model_folder": str(model_folder.absolute()),
+            **({"adapter_folder": str(adapter_folder(adapter).absolute())} if adapter else {}),
+            "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
+            "hardware": {"device": str(device), "name": hardware, "cpus": os.cpu_count(), "dtype": str(dtype)},
+            "memory": memory_plan,
+            "config": self.config.model_dump(mode="json"),  # people edit config.yaml and train from it
+        }
+        self._replace("environment.json", json.dumps(environment, indent=2) + "\n")
+        self._replace("config.yaml", yaml.safe_dump(self.config.model_dump(mode="json"), sort_keys=False))
+        for name in LOGS:
+            if (self.path / name).exists():
+                _cut_after(self.path / name, -1 if step is None else step)
+        for best in list_checkpoints(self.path, "best") if step is None else ():  # an abandoned attempt's
+            shutil.rmtree(best)
+
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """Within it, what is logged also reaches the terminal's warnings, the page, TensorBoard and W&B."""
+
+        def start() -> None:
+            self.report = held.enter_context(reporting(self.config, self.path, self.recorder.wait))
+
+        with ExitStack() as held:
+            distributed.run_on_rank0(start)
+            yield
+            self.recorder.wait()
+            distributed.gather(None)  # the last page has every rank's previews
+
+    def log_metrics(self, step: int, metrics: dict[str, Any]) -> None:
+        self._append("metrics.jsonl", [{"step": step, **metrics}])
+        if self.report:
+            self.report(step, _finite(metrics))
+
+    def log_samples(self, step: int, groups: list[Group]) -> None:
+        """Each group is recorded by the rank that holds its media."""
+        self.recorder.wait()
+        logged = enumerate(groups[: self.config.train.log_groups])
+        own = [(at, self.recorder.record(step, group)) for at, group in logged if group.rank == distributed.rank()]
+        records = [record for _, record in sorted(pair for share in distributed.gather(own) for pair in share)]
+        self._append("samples.jsonl", records)
+        for record in records[: self.config.report.print_samples]:
+            log(describe(record))
+
+    def log_answers(self, step: int, records: list[dict[str, Any]]) -> None:
+        self._append("eval.jsonl", [{"step": step, **record} for record in records])
+
+    def flush_logs(self) -> None:
+        """Before a checkpoint, so that a power cut never leaves it ahead of its lines."""
+        for name in LOGS:
+            if distributed.rank() == 0 and (self.path / name).exists():
+                flush(self.path / name)
+
+    def _append(self, name: str, records: list[dict[str, Any]]) -> None:
+        if distributed.rank() != 0:
+            return
+        with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as log_file:
+            log_file.writelines(json.dumps(_finite(record)) + "\n" for record in records)
+
+    def _replace(self, name: str, text: str) -> None:
+        with writing(self.path / name), replacing(self.path / name) as file:
+            file.write(text.encode())
+
+
+def _cut_after(log_file: Path, step: int) -> None:
+    with log_file.open("r+b") as lines:
+        size = 0
+        for line in lines:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+            except ValueError:  # a machine that lost power can leave anything after what was flushed
+                break
+            size += len(line)
+        lines.truncate(size)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_finite(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

@@ -1,0 +1,104 @@
+"""The weights that a path names: a model, an adapter, a run folder or one of its checkpoints."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lightrft.config import Config
+from lightrft.config.model import ModelConfig
+from lightrft.errors import UserError
+from lightrft.models.adapter import adapter_folder, read_adapter, set_weight, start_fingerprint
+from lightrft.models.names import DiskNames
+from lightrft.models.network import Network
+from lightrft.models.scorer import HEAD_FILE
+from lightrft.models.source import model_folder
+from lightrft.runs.checkpoint import CRITIC, list_checkpoints, read_state, read_tensors, require_same_shapes
+from lightrft.utils.console import warn
+from lightrft.utils.run_files import read_environment
+
+
+@dataclass
+class Weights:
+    """What `model.path` names."""
+
+    path: Path
+    settings: ModelConfig  # the model to load, with its adapter
+    checkpoint: Path | None = None  # to load into that
+
+
+def find_weights(config: Config) -> Weights:
+    """Resolve `model.path` for evaluation. Adapters stay unmerged, so that what is scored is what was trained."""
+    settings, path = config.model, Path(config.model.path).expanduser()
+    plain = settings.model_copy(update={"lora": None, "train": []})  # nothing trains
+    if (path / "adapter_config.json").is_file():
+        if (path / HEAD_FILE).is_file():
+            raise UserError(f"{path} is a reward model's adapter, which answers no questions.")
+        return Weights(path, plain.model_copy(update={"path": _base_of(path), "adapter": str(path)}))
+    if path.name == "model" and run_of(path.parent):
+        # The run's adapter and 4-bit decoder are in these weights already, and must not be applied again.
+        return Weights(path, plain.model_copy(update={"adapter": None, "quantize": None}))
+    if not (run := run_of(path)):
+        run = run_of(Path(config.output).expanduser())
+        if run and read_environment(run)["config"]["model"]["path"] == settings.path:
+            warn(f"{settings.path} is the model before training. For the trained one, add model.path={config.output}")
+        return Weights(adapter_folder(settings.adapter) if settings.adapter else path, plain)
+    if read_environment(run)["command"] == "reward-model":
+        raise UserError(
+            f"{run} trained a reward model, which answers no questions. Its metrics.jsonl has its accuracy."
+        )
+    checkpoint = checkpoint_of(path)
+    if checkpoint or (run / "adapter").is_dir():
+        trained = model_of(run, checkpoint)
+        kept = {key: getattr(trained, key) for key in ("path", "lora", "adapter", "quantize", "train")}
+        kept["processor"] = settings.processor or trained.processor
+        if not checkpoint:
+            kept |= {"lora": None, "train": [], "adapter": str(run / "adapter")}
+        return Weights(checkpoint or run / "adapter", settings.model_copy(update=kept), checkpoint)
+    if not (run / "model").is_dir():
+        raise UserError(f"{run} has neither a checkpoint nor a final model yet.")
+    final = {"path": str(run / "model"), "adapter": None, "quantize": None}
+    return Weights(run / "model", plain.model_copy(update=final))
+
+
+def _base_of(adapter: Path) -> str:
+    base: str = read_adapter(adapter_folder(str(adapter))).base_model_name_or_path or "./(none)"
+    try:
+        model_folder(base)
+    except UserError as error:
+        remedy = f"Set model.path to its base model, and model.adapter={adapter}"
+        raise UserError(f"{error} It is base_model_name_or_path in {adapter}/adapter_config.json. {remedy}") from None
+    return base
+
+
+def run_of(source: Path) -> Path | None:
+    """The run folder that `source` is, or whose checkpoint it is."""
+    run = source.resolve().parent.parent if (source / "state.json").is_file() else source
+    return run if (run / "environment.json").is_file() else None
+
+
+def checkpoint_of(source: Path) -> Path | None:
+    return source if (source / "state.json").is_file() else next(reversed(list_checkpoints(source)), None)
+
+
+def model_of(run: Path, checkpoint: Path | None) -> ModelConfig:
+    """The `model` section that a run's trained weights belong to. It verifies the run's start and `checkpoint`."""
+    environment = read_environment(run)
+    if checkpoint:
+        read_state(checkpoint, verify=True)
+    settings = Config.load(environment["config"]).model
+    # The very files that the run read: its path may be relative, and a hub model may have changed since.
+    for key, folder in (("path", environment["model_folder"]), ("adapter", environment.get("adapter_folder"))):
+        if folder and Path(folder).is_dir():
+            setattr(settings, key, folder)
+    if start_fingerprint(settings) != environment["model_fingerprint"]:
+        start = " with ".join(filter(None, (settings.path, settings.adapter)))
+        raise UserError(f"The weights of {start} are not those that {run} started from.")
+    return settings.model_copy(update={"dtype": environment["hardware"]["dtype"].removeprefix("torch.")})
+
+
+def load_checkpoint(network: Network, checkpoint: Path) -> None:
+    """Give a network in one process the checkpoint's master weights, rounded as training rounds them."""
+    saved = {name: value for name, value in read_tensors(checkpoint, "weights").items() if not name.startswith(CRITIC)}
+    weights = DiskNames(network).trained
+    require_same_shapes(weights, saved)
+    for name, weight in weights.items():
+        set_weight(weight, saved[name], network.dtype)

@@ -1,0 +1,64 @@
+"""A scalar reward model from preferences: the Bradley-Terry loss on `chosen` against each `rejected` reply."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightrft.data.dataset import Dataset
+from lightrft.data.rows import closing_reply
+from lightrft.errors import UserError
+from lightrft.models.micro_batches import size_of
+from lightrft.models.scorer import as_judged, last_values
+from lightrft.training.learner import Learner
+from lightrft.training.supervised import Objective
+from lightrft.types import Completion, Group, Prompt, completions_of
+
+_CENTRING = 0.01  # pairs fix only differences; this holds the scores near 0 (Eisenstein et al., 2023)
+
+
+class PreferenceObjective(Objective):
+    command = "reward-model"
+    trains_scorer = True
+
+    def replies(self, dataset: Dataset, prompt: Prompt) -> list[Completion]:
+        chosen, rejected = (_texts(prompt.row, column) for column in ("chosen", "rejected"))
+        if len(chosen) > 1:
+            raise UserError("'chosen' should be one reply; only 'rejected' may list several")
+        if chosen[0] in rejected:
+            raise UserError(f"the reply {chosen[0]!r:.60} is both chosen and rejected")
+        replies = [as_judged(self.family, prompt, reply) for reply in chosen + rejected]
+        for at, reply in enumerate(replies):
+            reply.rewards = {"chosen": float(at == 0)}  # for the log
+        return replies
+
+    def count(self, groups: list[Group]) -> int:
+        return len(completions_of(groups)) - len(groups)
+
+    def min_micro_batch_tokens(self, groups: list[Group]) -> int:
+        """A pair's loss needs both of its scores, so no group is split."""
+        return max(map(size_of, groups))
+
+    def sums(self, learner: Learner, micro_batch: list[Group]) -> dict[str, Tensor]:
+        scores = last_values(
+            learner.optimizer.forward(lambda: learner.policy(micro_batch)), completions_of(micro_batch)
+        )
+        groups = scores.split([len(group.completions) for group in micro_batch])
+        chosen = torch.cat([own[:1].expand(len(own) - 1) for own in groups])
+        rejected = torch.cat([own[1:] for own in groups])
+        margins = chosen - rejected
+        loss = F.softplus(-margins) + _CENTRING * (chosen + rejected).square()
+        return {"loss": loss.sum(), "accuracy": (margins.sign() + 1).sum() / 2, "margin": margins.sum()}
+
+
+def _texts(row: dict[str, Any], column: str) -> list[str]:
+    """A text, a list of texts, or chat messages that end in the assistant's turn."""
+    value = row.get(column)
+    replies = list(value) if isinstance(value, list | tuple) else [value]
+    if replies and isinstance(replies[0], Mapping):
+        replies = [closing_reply(replies)]
+    if not replies or not all(isinstance(own, str | int | float) and own == own for own in replies):
+        raise UserError(f"reward-model needs a reply in '{column}', but got {value!r:.80}. Its columns are {list(row)}")
+    return [str(reply) for reply in replies]

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of RL: the console, processes, files and HTTP."""

@@ -1,0 +1,30 @@
+"""A chat model behind an OpenAI-compatible endpoint."""
+
+from typing import TYPE_CHECKING
+
+from lightrft.errors import RunError
+from lightrft.utils.http import service_client
+
+if TYPE_CHECKING:
+    from lightrft.config.rewards import ChatConfig
+
+_PATH = "/chat/completions"
+
+
+class Chat:
+    def __init__(self, settings: "ChatConfig", section: str) -> None:
+        """`section` is where the settings stand in the config."""
+        self.client, self.section = service_client(settings, section), section
+        self.path = "" if settings.url.partition("?")[0].endswith(_PATH) else _PATH
+        temperature = {} if settings.temperature is None else {"temperature": settings.temperature}
+        self.body = {"model": settings.model, **temperature, **settings.request}
+
+    def ask(self, text: str) -> str:
+        """The whole reply to one user turn, or a `RunError`. Any number of threads may ask at once."""
+        answer = self.client.call(self.path, self.body | {"messages": [{"role": "user", "content": text}]})
+        match answer:
+            case {"choices": [{"finish_reason": "length"}, *_]}:
+                raise RunError(f"The reply was cut off. Raise the limit on its tokens in {self.section}.request.")
+            case {"choices": [{"message": {"content": str(reply)}}, *_]}:
+                return reply
+        raise RunError(f"The server at {self.client.url} sent no chat reply, but {answer!r:.200}")

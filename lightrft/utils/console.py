@@ -1,0 +1,76 @@
+"""Terminal output. Text from users and models is printed as text, never as markup or escape codes."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from lightrft.errors import RunError, UserError
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def _rank() -> str:
+    return os.environ.get("RANK", "0") if "WORLD_SIZE" in os.environ else "0"
+
+
+def log(text: str) -> None:
+    if _rank() == "0":
+        print(printable(text), flush=True)
+
+
+def warn(text: str, label: str = "warning", any_rank: bool = False) -> None:
+    """`any_rank` is for what the first rank may not know."""
+    if any_rank or _rank() == "0":
+        where = "" if _rank() == "0" else f" on rank {_rank()}"
+        print(f"{label}{where}: {printable(text)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """End a command on our own errors with their message and no traceback."""
+    try:
+        yield
+    except (UserError, RunError) as error:
+        warn(str(error), label="error", any_rank=True)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+
+
+def quiet_libraries() -> None:
+    """Turn off transformers' bar for each load and save, which would break up our own."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+
+
+@contextmanager
+def progress(done: int, total: int) -> Iterator[Callable[[int, str], None]]:
+    """Yield `show(step, status)`: a live bar in a terminal, and a line per step in a log file."""
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    started = time.monotonic()
+    live = sys.stdout.isatty() and _rank() == "0"
+    columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, auto_refresh=False)
+    task = bar.add_task(f"step {done}/{total}", total=total, completed=done)
+
+    def show(step: int, status: str) -> None:
+        left = timedelta(seconds=round((time.monotonic() - started) / (step - done) * (total - step)))
+        line = f"step {step}/{total}  {status}  {left} left"
+        if live:
+            bar.update(task, completed=step, description=line, refresh=True)
+        else:
+            log(line)
+
+    if live:
+        with bar:
+            yield show
+    else:
+        yield show

@@ -1,0 +1,52 @@
+"""Reading a run folder, which may be old, or still being written."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lightrft.errors import UserError
+from lightrft.utils.text import read_text
+
+FORMAT_VERSION = 1
+LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl")
+
+
+def read_environment(run: Path) -> dict[str, Any]:
+    try:
+        environment: dict[str, Any] = json.loads(read_text(run / "environment.json"))
+        version = environment["format_version"]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{run / 'environment.json'} is damaged, or was not written by LightRFT.") from None
+    require_known_version(run, version, FORMAT_VERSION)
+    return environment
+
+
+def require_known_version(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(f"{path} has format version {version}, from a later LightRFT. Upgrade to open it.")
+
+
+def complete_lines(log: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line with its offset, but for a last one that is still being written or that a kill has cut."""
+    if not log.exists():
+        return
+    with log.open("rb") as lines:
+        offset = 0
+        for line in lines:
+            if line.endswith(b"\n") and line.strip():
+                yield offset, line
+            offset += len(line)
+
+
+def parse_line(log: Path, line: bytes) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads(line, parse_constant=lambda _: None)
+        int(record["step"])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{log} is damaged at {line[:60]!r}. Remove that line.") from None
+    return record
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    return [parse_line(run / "metrics.jsonl", line) for _, line in complete_lines(run / "metrics.jsonl")]

@@ -1,0 +1,302 @@
+"""`lightrft check`, its cache and its workers, and decoding ahead of the step."""
+
+import json
+import multiprocessing
+import os
+import re
+import threading
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch.distributed as dist
+from helpers import check, noise, read_log, run_command, run_tool, small_config, varied
+from media import picture
+
+import lightrft
+from lightrft import RunError
+from lightrft.config.data import DataConfig
+from lightrft.config.model import ModelConfig
+from lightrft.data import dataset as dataset_module
+from lightrft.data.check.validate import validate_rows
+from lightrft.data.dataset import Dataset
+from lightrft.data.sources.files import read_rows, write_rows
+from lightrft.models.families import load_family
+
+
+def write_clip(name, samples=4000, seed=0):
+    soundfile.write(name, noise(samples, seed)["array"], 16_000)
+
+
+@pytest.fixture
+def rows(tmp_path, monkeypatch, audio_model):
+    """Works in a folder that holds these rows as train.jsonl, their clips and config.yaml."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LIGHTRFT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("lightrft.data.check.cache._SETTLED_SECONDS", -1)
+    rows = [{"id": f"r{n}", "prompt": "Which?", "audio": f"{n}.wav", "answer": "a"} for n in range(4)]
+    for number, row in enumerate(rows):
+        write_clip(row["audio"], 3200 * (number + 1), number)
+    write_rows(Path("train.jsonl"), rows)
+    settings = {"model": {"path": str(audio_model), "device": "cpu"}, "data": {"train": "train.jsonl"}}
+    Path("config.yaml").write_text(json.dumps(settings | {"rewards": {"exact": 1}, "rollout": {"max_new_tokens": 4}}))
+    return rows
+
+
+@pytest.fixture
+def report(capsys, no_weights):
+    def run(*overrides):
+        capsys.readouterr()
+        code = run_command("check", "config.yaml", *overrides, "--json")
+        output = capsys.readouterr()
+        found, run.text = json.loads(output.out), output.err
+        assert code == (2 if found["problems"] else 0)
+        return found
+
+    return run
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Each decoded clip's name, the thread that did it, and a weak reference to it."""
+    calls, load = [], dataset_module.load_audio
+
+    def watched(source, *rest):
+        clip = load(source, *rest)
+        calls.append((source, threading.current_thread(), weakref.ref(clip)))
+        return clip
+
+    monkeypatch.setattr(dataset_module, "load_audio", watched)
+    return calls
+
+
+def test_the_report_of_good_data(rows, report):
+    write_rows(
+        Path("test.jsonl"), [rows[1] | {"id": "copy"}, rows[2] | {"prompt": "Who?"}, {"prompt": "Hi", "answer": 7}]
+    )
+    found = report("data.eval=test.jsonl")
+    assert [list(row) for row in found["rows"]] == [["id", "prompt", "answer", "tokens"]] * 7
+    assert [row["id"] for row in found["rows"]] == ["r0", "r1", "r2", "r3", "copy", "r2", "2"]
+    assert np.diff([row["tokens"] for row in found["rows"][:4]]).tolist() == [5] * 3  # 25 tokens a second
+    for told in (
+        "least 0.20, median 0.50",
+        "16,000 Hz (4)",
+        "1 held-out rows of test.jsonl are also in train.jsonl: row 1 (id copy)",
+        "have the media of a row in train.jsonl: row 2",
+        found["rows"][0]["prompt"],
+    ):
+        assert told in report.text
+
+
+def test_all_problems_of_both_sets_come_at_once_from_check_and_from_train(rows, report, capsys):
+    sizes = (0, 1, 160, 320, 800)
+    for samples in sizes:
+        write_clip(f"short{samples}.wav", samples)
+    write_rows(Path("more.jsonl"), [rows[0] | {"audio": f"short{samples}.wav"} for samples in sizes])
+    Path("test.csv").write_text("prompt,audio,answer\nHi,gone.wav,a\nHi,0.wav,\nHi,0.wav,a\n")
+    overrides = "data.train=[train.jsonl, more.jsonl]", "data.eval=test.csv"
+    problems = report(*overrides)["problems"]
+    assert [(own["file"], own["row"]) for own in problems] == [
+        *(("more.jsonl", row) for row in (1, 2, 3, 4)),
+        *(("test.csv", row) for row in (1, 2)),
+    ]
+    assert run_command("train", "config.yaml", *overrides) == 2
+    told = capsys.readouterr().err
+    assert all(own["reason"] in told for own in problems)
+    assert "row 4 of more.jsonl (id r0)" in told
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("rewards.mine.py:speaker=1", "needs the column 'speaker', which train.jsonl lacks. Its columns are: answer"),
+        ("data.columns.audio=id.wav", "no such column"),
+        ("data.split=test", "no effect"),
+        ("data.subset=en", "no effect"),
+        ("data.train=train.jsonl#test", "only a folder"),
+    ],
+)
+def test_a_problem_of_the_whole_config_is_json_too(rows, report, override, named):
+    Path("mine.py").write_text("def speaker(completion, row):\n    return row['speaker']\n")
+    (problem,) = report(override)["problems"]
+    assert problem["row"] is None
+    assert named in problem["reason"]
+
+
+def test_a_config_without_rewards_is_checked_for_sft_or_a_reward_model(rows, report):
+    write_rows(Path("sft.jsonl"), [rows[0], rows[1] | {"answer": None}])
+    write_rows(Path("pairs.jsonl"), [{"prompt": "Hi", "chosen": "a", "rejected": own} for own in "ba"])
+    for name, named in (("sft", "sft needs text"), ("pairs", "both chosen and rejected")):
+        (problem,) = report("rewards={}", f"data.train={name}.jsonl")["problems"]
+        assert problem["row"] == 2
+        assert named in problem["reason"]
+
+
+def test_a_config_with_only_held_out_rows_is_checked_for_eval(rows, report):
+    write_rows(Path("test.jsonl"), [rows[0], rows[1] | {"answer": None}])
+    found = report("data.train=null", "data.eval=test.jsonl")
+    assert ([row["id"] for row in found["rows"]], [own["row"] for own in found["problems"]]) == (["r0"], [2])
+
+
+def test_a_folder_does_not_give_its_training_rows_as_held_out(rows, report):
+    write_rows(Path("set/dev.jsonl"), [{"prompt": "Hi", "answer": "a"}])
+    write_rows(Path("unsplit/rows.jsonl"), [{"prompt": "Hi", "answer": "a"}])
+    for train, held_out in (("unsplit", Path("unsplit").absolute()), ("set#dev", "set")):
+        (problem,) = report(f"data.train={train}", f"data.eval={held_out}")["problems"]
+        assert "data.train reads that too" in problem["reason"]
+    assert len(report("data.train=unsplit", "data.eval=set")["rows"]) == 2
+
+
+def test_odd_pictures_work_or_are_named(rows, report, qwen_vl):
+    for name, size in (("dot", (1, 1)), ("strip", (4, 1000))):
+        picture(*size).save(f"{name}.png")
+    write_rows(
+        Path("train.jsonl"), [{"prompt": "Hi", "image": f"{own}.png", "answer": "a"} for own in ("dot", "strip")]
+    )
+    found = report(f"model.path={qwen_vl}")
+    assert [row["id"] for row in found["rows"]] == ["0"]
+    assert "strip.png" in found["problems"][0]["reason"]
+
+
+def test_every_real_format_loads_or_holds_next_to_no_sound(rows, report, test_data):
+    files = sorted((test_data / "formats" / "audio").iterdir())
+    write_rows(Path("train.jsonl"), [rows[0] | {"audio": str(file)} for file in files])
+    named = [files[own["row"] - 1] for own in report("data.crop_audio=true")["problems"]]
+    assert [soundfile.info(file).frames for file in named] == [480, 9, 0]
+
+
+@pytest.mark.parametrize(
+    ("tool", "file", "column"),
+    [
+        ("avqa", "r1aqa_form.derived.jsonl", "audio_path"),
+        ("mmau", "mmau-test-mini.json", "audio_id"),
+        ("mmar", "MMAR-meta.jsonl", "audio_path"),
+    ],
+)
+def test_real_annotations_convert_and_pass(rows, report, test_data, tool, file, column):
+    originals = read_rows(annotations := test_data / "annotations" / tool / file)
+    for path in {Path(row[column]) for row in originals}:
+        path.parent.mkdir(exist_ok=True)
+        path.hardlink_to("0.wav")
+    assert run_tool(tool, annotations, "new.jsonl", "--audio", ".") == 0
+    found = report("data.train=new.jsonl", "rewards={choice: 1, format: 1}")
+    assert (len(found["rows"]), found["problems"]) == (len(originals), [])
+
+
+def test_memory_is_counted_from_the_config_of_a_real_model(rows, report, real_qwen2_audio, test_data):
+    Path("model").mkdir()
+    for file in Path(real_qwen2_audio).iterdir():
+        real = test_data / "models" / "Qwen2-Audio-7B-Instruct" / file.name
+        if file.suffix != ".safetensors":
+            (Path("model") / file.name).symlink_to(real if file.name == "config.json" else file)
+    index = json.loads((test_data / "models" / "Qwen2-Audio-7B-Instruct" / "model.safetensors.index.json").read_text())
+    memory = report("model.path=./model", "model.device=cuda", "--gpu-gb", 80)["memory"]
+    language = 32 * (4 * 4096**2 + 3 * 4096 + 3 * 4096 * 11_008 + 2 * 4096) + 4096 + 2 * 156_032 * 4096
+    parts = {name: size * 2**30 for name, size in memory["parts"].items()}
+    assert parts["weights"] == pytest.approx(index["metadata"]["total_size"])
+    assert parts["reference"] == pytest.approx(2 * language)
+    embedding = 156_032 * 4096  # the largest tensor, which is in bfloat16 once more on its way to or from its master
+    assert parts["gradients"] == pytest.approx(4 * language + 2 * embedding)
+    assert parts["optimiser"] == pytest.approx(12 * language + 2 * embedding)
+    assert not memory["fits"]
+    assert re.search(r"It fits with train\.offload=true \(.*116 GiB of host memory.*\), which changes no", report.text)
+
+
+def test_the_cache_spares_what_is_unchanged_and_hides_nothing(rows, report, decoded):
+    def decodes(*overrides):
+        decoded.clear()
+        found = report(*overrides)
+        return sorted({own[0] for own in decoded} - {"0.wav"}), [own["row"] for own in found["problems"]]  # 0 is shown
+
+    everything, first = ["1.wav", "2.wav", "3.wav"], report()
+    assert (report(), decodes("train.lr=1")) == (first, ([], []))
+    assert decodes("rollout.max_new_tokens=99999") == (everything, [1, 2, 3, 4])
+    assert decodes(f"data.max_prompt_tokens={first['rows'][2]['tokens']}") == (everything, [4])
+
+    (cache,) = (file for file in Path("cache").iterdir() if len(np.load(file)["records"]) == 4)
+    content = cache.read_bytes()
+    for damaged in (b"", content[:-9], content[:700] + bytes([content[700] ^ 1]) + content[701:]):
+        cache.write_bytes(damaged)
+        assert decodes() == (everything, [])
+
+    write_rows(Path("train.jsonl"), [*rows[:3], rows[3] | {"answer": None}])
+    before = os.stat("1.wav")
+    Path("1.wav").write_bytes(b"x" * before.st_size)
+    os.utime("1.wav", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert decodes() == decodes() == (["3.wav"], [2, 4])
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_warning(rows, report):
+    Path("cache").touch()
+    assert not report()["problems"]
+    assert "LIGHTRFT_CACHE" in report.text
+
+
+@pytest.fixture
+def many(rows, audio_model):
+    rows = [rows[n % 4] | ({"audio": "gone.wav"} if n % 30 == 7 else {}) for n in range(70)]
+    return Dataset(rows, "rows", DataConfig(), load_family(ModelConfig(path=audio_model)))
+
+
+def test_workers_find_the_same_and_end(many, monkeypatch):
+    alone = validate_rows(many, lambda *_: 0)
+    monkeypatch.setattr("lightrft.data.workers._SECONDS_ALONE", 0)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
+    shared = validate_rows(many, lambda *_: os.getpid())
+    assert os.getpid() not in shared.records["reply_tokens"]
+    assert (shared.problems, list(shared.problems)) == (alone.problems, [7, 37, 67])
+    assert np.array_equal(shared.records["identity"], alone.records["identity"])
+    with pytest.raises(RunError, match="died"):
+        validate_rows(many, lambda *_: os._exit(1))
+    assert not multiprocessing.active_children()
+
+
+def test_ranks_share_the_rows_and_agree(many, tmp_path):
+    def work(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=2)
+        found = validate_rows(many, lambda *_: rank, "rules")
+        Path(f"rank{rank}").write_text(json.dumps([list(found.problems), found.records["reply_tokens"].tolist()]))
+        dist.destroy_process_group()
+
+    processes = [multiprocessing.get_context("fork").Process(target=work, args=(n,), daemon=True) for n in range(2)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(60)
+    expected = [[7, 37, 67], [0] * 31 + [1] * 31 + [0] * 5]
+    assert [json.loads(Path(f"rank{rank}").read_text()) for rank in range(2)] == [expected] * 2
+    assert validate_rows(many, lambda *_: pytest.fail("it was not cached"), "rules").longest
+
+
+def test_one_step_is_decoded_ahead_and_no_more_is_held(rows, audio_model, decoded):
+    dataset = Dataset(rows, "rows", DataConfig(), load_family(ModelConfig(path=audio_model)))
+    check(dataset, lambda *_: 0)
+    expected = [dataset.prompt(index).token_ids for index in range(4)]
+    decoded.clear()
+    for step in range(8):
+        now, upcoming = ([(2 * own) % 4, (2 * own + 1) % 4] for own in (step, step + 1))
+        assert [own.token_ids for own in dataset.prompts(now, upcoming)] == [expected[index] for index in now]
+        for _, thread, _ in list(decoded):
+            thread.join()
+        assert sum(clip() is not None for _, _, clip in decoded) <= 2
+    dataset.close()
+    assert 16 <= len(decoded) <= 18
+    assert not any(thread.is_alive() or clip() for _, thread, clip in decoded)
+
+
+def test_a_mix_resumes_exactly_with_or_without_workers(rows, audio_model):
+    write_rows(Path("text.jsonl"), [{"id": "text", "prompt": "Hi"}, {"prompt": ""}])
+    mix = "data.train={train.jsonl: 3, text.jsonl: 1}", "data.skip_bad_rows=true"
+    threads = set(threading.enumerate())
+    for output, steps, workers in (("whole", 4, 0), ("resumed", 1, 2), ("resumed", 4, 2)):
+        config = small_config(audio_model, output, *mix, f"train.steps={steps}", f"data.workers={workers}")
+        lightrft.train(config, rewards=[varied])
+    samples = read_log("whole", "samples")
+    assert samples == read_log("resumed", "samples")
+    assert [own["id"] for own in samples].count("text") == 2
+    assert not [thread for thread in set(threading.enumerate()) - threads if "decode" in thread.name]
+    with pytest.raises(lightrft.UserError, match="data_fingerprint"):
+        lightrft.train(small_config(audio_model, "whole", mix[0].replace("3", "2"), mix[1]), rewards=[varied])

@@ -1,0 +1,180 @@
+"""The docs' code blocks, run as a reader would, with tiny models under the names of the real ones."""
+
+import argparse
+import glob
+import re
+import runpy
+import shlex
+import sys
+from contextlib import chdir, suppress
+from unittest import mock
+
+import pytest
+import soundfile
+import tiny
+import typer
+import yaml
+from helpers import ROOT, noise, read_log, run_command
+
+import lightrft
+from lightrft import Config, cli
+from lightrft.data.sources.files import write_rows
+from lightrft.rewards.scoring import Rewards
+
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "examples/text/README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
+MODEL = "Qwen/Qwen2-Audio-7B-Instruct"
+SMALL = "rollout: {prompts: 2, samples: 2, max_new_tokens: 2}\neval: {max_new_tokens: 2}\n"
+# These need an engine, several processes, or a value from the reader. Their arguments are still checked.
+NOT_RUN = re.compile(r"CONFIG|rollout\.engine|torchrun")
+
+
+def blocks(page, *languages):
+    found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
+    # Two steps stand for a run of any length.
+    return [
+        re.sub(r"(steps[:=] ?)\d+", r"\g<1>2", own).replace("000500", "000002")
+        for kind, own in found
+        if kind in languages
+    ]
+
+
+def commands(page):
+    for line in "".join(blocks(page, "sh", "bash")).replace("\\\n", "").splitlines():
+        words = shlex.split(re.sub(r" \[[^\]]*\]", "", line), comments=True)
+        if words := [word for word in words if not re.match("[A-Z_]+=", word)]:
+            yield words
+
+
+@pytest.fixture(scope="module")
+def _folder(audio_model, tmp_path_factory):
+    """After the README's commands."""
+    with chdir(folder := tmp_path_factory.mktemp("reader")):
+        (folder / "clips").mkdir()
+        (folder / MODEL).parent.mkdir()
+        (folder / MODEL).symlink_to(audio_model)
+        header, row = blocks(PAGES[0], "csv")[0].splitlines()
+        for name, numbers in (("train", (1, 2)), ("test", (3, 4))):
+            rows = [row.replace("1.wav", f"{number}.wav") for number in numbers]
+            (folder / f"{name}.csv").write_text("\n".join([header, *rows]))
+        for number in range(1, 5):
+            soundfile.write(f"clips/{number}.wav", noise(4000, number)["array"], 16_000)
+        (folder / "config.yaml").write_text(blocks(PAGES[0], "yaml")[0] + SMALL)
+        tiny.write_whisper(folder / "openai/whisper-tiny")
+        tiny.write_text_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+        for words in (own for own in commands(PAGES[0]) if own[0] == "lightrft"):
+            assert run_command(*words[1:]) == 0, words
+        question = {"prompt": "Which?", "choices": ["dog", "cat"], "answer": "dog", "task": "sound"}
+        write_rows(folder / "test-mini.jsonl", [question | {"audio": f"clips/{number}.wav"} for number in (3, 4)])
+        config = (folder / "config.yaml").read_text().replace("test.csv", "test-mini.jsonl")
+        (folder / "config.yaml").write_text(config.replace("runs/animals", "runs/r1-aqa"))
+        assert run_command("train", "config.yaml", "train.steps=2") == 0
+    return folder
+
+
+@pytest.fixture
+def folder(_folder, monkeypatch):
+    monkeypatch.chdir(_folder)
+    return _folder
+
+
+def test_the_readmes_commands_end_in_a_model_that_stock_transformers_loads(folder):
+    import transformers
+
+    _, report = transformers.Qwen2AudioForConditionalGeneration.from_pretrained("my-model", output_loading_info=True)
+    assert not any(report.values())
+    assert transformers.AutoProcessor.from_pretrained("my-model").chat_template
+    assert glob.glob("runs/animals/evaluations/*/results.json")
+
+
+def test_the_chinese_readme_has_the_same_code_links_and_figures():
+    def facts(text):
+        code = [re.sub(" *# .*", "", own) for own in re.findall(r"(?s)```.*?```", text)]
+        return code, re.findall(r"\]\((?!README)(.*?)\)", text), sorted(re.findall(r"\d+\.\d+|\d+%", text))
+
+    assert facts((ROOT / "README_zh.md").read_text()) == facts((ROOT / "README.md").read_text())
+
+
+@pytest.mark.parametrize("page", [own for own in PAGES if blocks(own, "sh", "bash")], ids=lambda page: page.stem)
+def test_a_pages_commands(page, folder, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    for words in commands(page):
+        if "lightrft" in words:
+            name, *arguments = words[words.index("lightrft") + 1 :]
+            given = typer.main.get_command(cli.app).commands[name].make_context(name, list(arguments)).params
+            Config.load("config.yaml", given.get("overrides") or ())
+            if not NOT_RUN.search(" ".join(words)) and page != PAGES[0]:
+                assert run_command(name, *arguments) == 0, words
+        elif words[0] == "python":
+            assert parsed_by_script(*words[1:]), words
+        elif words[0] == "make":
+            assert re.search(rf"(?m)^{words[1]}:", (ROOT / "Makefile").read_text())
+        elif words[0] == "pip":
+            assert re.search(rf"(?m)^{words[2].strip('.[]')} = \[", (ROOT / "pyproject.toml").read_text())
+        elif words[0] != "export":
+            assert (ROOT / words[0]).stat().st_mode & 0o100
+            Config.load("config.yaml", [word for word in words if "=" in word and not word.startswith("agent.")])
+
+
+def parsed_by_script(script, *arguments):
+    """The script is stopped once it has taken its arguments."""
+    parse, parsed = argparse.ArgumentParser.parse_args, []
+
+    def stopping(parser):
+        parsed.append(parse(parser))
+        raise StopIteration
+
+    with (
+        mock.patch.object(argparse.ArgumentParser, "parse_args", stopping),
+        mock.patch.object(sys, "argv", [script, *arguments]),
+        suppress(StopIteration),
+    ):
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+    return parsed
+
+
+@pytest.mark.parametrize("page", [own for own in PAGES if blocks(own, "yaml")], ids=lambda page: page.stem)
+def test_a_pages_configs_are_valid(page):
+    for block in blocks(page, "yaml"):
+        Config.load({"model": {"path": MODEL}} | yaml.safe_load(block))
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/training.md", "docs/algorithms.md"])
+def test_a_pages_python_trains(name, folder, tmp_path):
+    rows = [{"prompt": "?", "audio": "clips/1.wav", "answer": "dog"}]
+    config = Config.load("config.yaml", [f"output={tmp_path}"])
+    names = {
+        "lightrft": lightrft,
+        "config": config,
+        "rows": rows,
+        "held_out": rows,
+        "reward": lambda text, row: len(text),
+    }
+    [block] = blocks(ROOT / name, "python")
+    exec(block.replace('["train.steps=2"]', f'["output={tmp_path}"]').replace("runs/mine", str(tmp_path)), names)
+    assert read_log(tmp_path)[-1]["step"] == 2
+
+
+def test_the_rewards_of_the_docs():
+    from scored import group_of
+
+    names = {}
+    exec("".join(blocks(ROOT / "docs/rewards.md", "python")), names)
+    group = group_of(["dog", "a cat"], answer="dog", budget=10)
+    Rewards([names["brevity"], names["correct"]], Config.load({"model": {"path": MODEL}})).score([group])
+    assert [own.reward for own in group.completions] == [0.7, -0.5]
+
+
+def test_the_agent_of_the_docs(text_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for block in blocks(page := ROOT / "docs/agents.md", "python"):
+        (tmp_path / block.split()[1]).write_text(block)
+    write_rows(tmp_path / "tasks.jsonl", [{"secret": 7}])
+    (tmp_path / "config.yaml").write_text(blocks(page, "yaml")[0] + SMALL.split("eval")[0])
+    settings = f"model.path={text_model}", "agent.curriculum.proposer=curriculum.py:nearby", "agent.side_by_side=2"
+    assert run_command("train", "config.yaml", *settings) == 0
+    assert [(own["lost_episodes"], own["accepted_tasks"] > 0) for own in read_log("runs/default")] == [(0, True)] * 2

@@ -1,0 +1,139 @@
+"""report.html in headless Chromium."""
+
+import math
+import runpy
+import shutil
+
+import pytest
+import soundfile
+from helpers import ROOT, read_log, run_command, small_config, tone, varied
+from media import picture, video
+
+import lightrft
+from lightrft.data.sources.files import write_rows
+
+MARKUP = '</script><img src=x onerror="document.title=1"><b>{0} &amp;'
+
+
+@pytest.fixture(scope="module")
+def browser(chromium):
+    driver = runpy.run_path(str(ROOT / "examples/agents/miniwob_pages.py"))["start_chromium"]()
+    yield driver
+    driver.quit()
+
+
+@pytest.fixture(scope="module")
+def run(audio_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("page")
+    soundfile.write(clip := folder / '<b>"a" & b.wav', tone(8000)["array"], 16_000)
+    rows = [
+        {"id": MARKUP, "prompt": MARKUP, "audio": str(clip)},
+        {"id": "plain", "prompt": "W" * 300, "audio": tone(4000)},
+    ]
+    config = small_config(audio_model, folder / "<i>run", "train.steps=6", "eval.max_new_tokens=2")
+    run = lightrft.train(config, rows, [varied], eval_dataset=rows)
+    lines = read_log(run, "samples")
+    lines[0]["completions"][0]["tokens"][0] = f"needle {MARKUP}"
+    write_rows(run / "samples.jsonl", lines)
+    clip.unlink()
+    assert run_command("report", run) == 0
+    return run
+
+
+@pytest.fixture
+def opened(browser, tmp_path):
+    """Opens a page far from its run, and fails the test if the console has anything."""
+
+    def open_page(file, width=1280):
+        metrics = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": width < 500}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        browser.get(shutil.copyfile(file, tmp_path / "copy.html").as_uri())
+        return lambda selector: browser.find_elements("css selector", selector)
+
+    yield open_page
+    assert browser.get_log("browser") == []
+
+
+def test_a_clip_plays_beside_its_spectrogram(browser, opened, run):
+    find = opened(run / "report.html")
+    find("h1")[0].click()  # browsers play only after a gesture
+    played = browser.execute_async_script(
+        "const [audio, done] = arguments; audio.onended = () => done(audio.currentTime); audio.play().catch(done);",
+        find("audio")[0],
+    )
+    assert 0.2 < played < 0.7
+    assert {own.get_property("naturalWidth") for own in find("figure img")} == {480}
+
+
+def test_the_curves_and_the_shading(opened, run):
+    find = opened(run / "report.html")
+    titles = "|".join(own.text for own in find(".chart h3"))
+    for title in (
+        "Reward: varied",
+        "95% interval",
+        "KL",
+        "Entropy",
+        "Length",
+        "flat",
+        "truncated",
+        "gap",
+        "each phase",
+    ):
+        assert title in titles
+    assert (
+        f"{read_log(run)[-1]['entropy']:.3g}"[:3] in next(own for own in find(".chart") if "Entropy" in own.text).text
+    )
+    last = [own for group in read_log(run, "samples") if group["step"] == 6 for own in group["completions"]]
+    expected = [pytest.approx(math.exp(value), rel=0.02) for own in last for value in own["logprobs"]]
+    assert all(float(own.get_attribute("title").split()[1]) in expected for own in find("article:first-child .token"))
+    assert "are truncated" in find(".warning")[0].text
+
+
+def test_filters_and_text_that_looks_like_markup(browser, opened, run):
+    find, groups = opened(run / "report.html"), read_log(run, "samples")
+
+    def shown(**fields):
+        find = opened(run / "report.html")
+        for name, value in fields.items():
+            find(f"[name={name}]")[0].send_keys(str(value))
+        return int(find("#count")[0].text.split()[0]), find
+
+    assert len(find("article")) == 10
+    find("button")[0].click()
+    assert len(find("article")) == len(groups) == 12
+    assert not find("article b, article img[src=x], main i")
+    assert browser.title == "<i>run - LightRFT"
+    assert shown(first=2, last=4)[0] == 6
+    assert shown(text="b.WAV")[0] == 6
+    top = [group for group in groups if any(own["rewards"]["varied"] == 6 for own in group["completions"])]
+    assert 0 < shown(least=5.5, most=6)[0] == len(top) < 12
+    count, find = shown(text="needle")
+    assert (count, len(find(".completion"))) == (1, 1)
+    assert f"needle {MARKUP}" in find(".completion")[0].text
+    find = shown(text="b.WAV")[1]
+    assert all(MARKUP in find(part)[0].text for part in ("article h3", ".prompt"))
+    assert find("figcaption")[0].text.endswith('<b>"a" & b.wav')
+
+
+def test_it_fits_a_phone(browser, opened, run):
+    opened(run / "report.html", width=375)
+    assert browser.execute_script("return document.documentElement.scrollWidth") == 375
+
+
+def test_runs_of_pictures_video_and_episodes_are_compared(opened, run, omni, text_model, tmp_path):
+    rows = [{"prompt": "?", "image": picture(56, 84)}, {"prompt": "?", "video": video(2, sound=True)}]
+    seen = lightrft.train(
+        small_config(omni, tmp_path / "seen", "train.steps=1", "data.video.sound=true"), rows, [varied]
+    )
+    agent = f"agent={{environment: '{ROOT}/tests/environments.py:Echo', side_by_side: 1}}"
+    tasks = [{"n": 1}, {"fault": "reset"}]
+    played = lightrft.train(small_config(text_model, tmp_path / "played", "train.steps=1", agent), tasks)
+    assert run_command("report", run, seen, played, "--out", tmp_path / "all.html") == 0
+    find = opened(tmp_path / "all.html")
+    assert len(find(".chart")[0].find_elements("css selector", ".legend .swatch")) == 3
+    find("option")[2].click()
+    assert sorted(own.get_attribute("alt") for own in find("figure img")) == ["Frames of the video", "The image"]
+    assert all(own.get_property("naturalWidth") for own in find("figure img"))
+    assert len(find("audio")) == 1
+    find("option")[3].click()
+    assert all(words in find("main")[0].text for words in ("turn 2", "lost: reset: ValueError"))

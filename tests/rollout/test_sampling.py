@@ -1,0 +1,161 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from helpers import audio_rows, make_policy, prompts_for, sample, token_ids
+from hf_oracle import HFOracle, assert_sampled_like_hf
+
+from lightrft import UserError
+from lightrft.config.rollout import Sampling
+from lightrft.data.order import group_seeds, rows_for_step
+from lightrft.rollout import add_text
+from lightrft.rollout.builtin.engine import kv_bytes_per_token
+from lightrft.rollout.builtin.kv_cache import KVCache
+from lightrft.rollout.builtin.sampler import draw, sample_seeds
+from lightrft.types import completions_of
+
+NO_BAN = torch.tensor([], dtype=torch.long)
+BOTH_PATHS = pytest.mark.parametrize("share", [True, False])
+
+
+def favour(policy, tokens, by=50.0):
+    bonus = torch.zeros(tiny.VOCABULARY).index_fill_(0, torch.tensor(tokens), by)
+    policy.head.register_forward_hook(lambda _, inputs, logits: logits + bonus)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ({}, [0.4, 0.05, 0.3, 0.1, 0.15]),
+        ({"temperature": 0.5}, [0.16, 0.0025, 0.09, 0.01, 0.0225]),
+        ({"top_k": 2}, [0.4, 0, 0.3, 0, 0]),
+        ({"top_p": 0.8}, [0.4, 0, 0.3, 0, 0.15]),
+    ],
+)
+def test_draws_follow_the_distribution(settings, shares):
+    logits, sampling = torch.tensor([0.4, 0.05, 0.3, 0.1, 0.15]).log(), Sampling(**{"temperature": 1} | settings)
+    seeds = torch.tensor(sample_seeds(7, 40_000))
+    tokens, logprobs = draw(logits.expand(len(seeds), -1), seeds, torch.tensor([3]), sampling, NO_BAN)
+    np.testing.assert_allclose(tokens.bincount(minlength=5) / len(seeds), np.divide(shares, sum(shares)), atol=0.01)
+    torch.testing.assert_close(logprobs, (logits / sampling.temperature).log_softmax(0)[tokens])  # before the cut
+
+
+def test_draws_at_two_positions_are_independent():
+    seeds, sampling = torch.tensor(sample_seeds(0, 40_000)), Sampling(temperature=1)
+    first, second = (draw(torch.zeros(len(seeds), 4), seeds, torch.tensor([at]), sampling, NO_BAN)[0] for at in (0, 1))
+    np.testing.assert_allclose((4 * first + second).bincount() / len(seeds), 1 / 16, atol=0.006)
+
+
+@pytest.mark.parametrize("tokens", [170, 300, 700])
+def test_neither_batching_nor_the_kv_budget_changes_a_sample(audio_model, monkeypatch, tokens):
+    policy = make_policy(audio_model)
+    policy.family.stop_ids = list(range(20))
+    prompts, settings = prompts_for(policy.family, audio_rows(4)), {"samples": 5, "max_new_tokens": 20}
+    together = token_ids(sample(policy, prompts, **settings))
+    assert together == [token_ids(sample(policy, [own], [n], **settings))[0] for n, own in enumerate(prompts)]
+
+    held, attend = [], KVCache.attend
+
+    def measured(cache, *arguments):
+        held.append(sum(tensor.nbytes for tensor in (*cache.prompts.values(), *cache.own.values())))
+        return attend(cache, *arguments)
+
+    monkeypatch.setattr(KVCache, "attend", measured)
+    budget = tokens * kv_bytes_per_token(policy.family.text_config, torch.float32)
+    assert together == token_ids(sample(policy, prompts, kv_cache_gb=budget / 2**30, **settings))
+    assert budget / 2 < max(held) <= budget
+
+
+def test_a_budget_too_small_for_one_sample_is_named(audio_model):
+    policy = make_policy(audio_model)
+    with pytest.raises(UserError, match=r"rollout\.kv_cache_gb"):
+        sample(policy, prompts_for(policy.family, audio_rows(1)), kv_cache_gb=1e-6)
+
+
+def test_a_prompt_is_run_once_and_finished_samples_retire(audio_model):
+    policy, fed = make_policy(audio_model), []
+    policy.family.stop_ids = list(range(40))
+    policy.family.decoder(policy.model).norm.register_forward_hook(lambda _, __, out: fed.append(out.shape[1]))
+    prompts = prompts_for(policy.family, audio_rows(2))
+    lengths = [len(own.token_ids) for own in completions_of(sample(policy, prompts, samples=16, max_new_tokens=200))]
+    assert fed[0] == sum(len(prompt.token_ids) for prompt in prompts)
+    assert len(fed) == max(lengths) < 200
+    for drawn, rows in enumerate(fed[1:], 1):
+        assert rows <= 1.5 * sum(length > drawn for length in lengths)
+
+
+def test_seeds_differ_by_seed_step_row_and_repeat():
+    seeds = [own for seed in (0, 1) for step in (1, 2) for own in group_seeds([3, 4, 3], step, seed)]
+    assert len({own for seed in seeds for own in sample_seeds(seed, 8)}) == 12 * 8
+    assert group_seeds([4], 1, 0) == seeds[1:2]
+
+
+def test_each_epoch_takes_every_row_once_in_a_new_order():
+    rows = [row for step in range(1, 6) for row in rows_for_step(range(10), step, 4, seed=0)]
+    assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
+    assert rows[:10] != rows[10:]
+
+
+@BOTH_PATHS
+def test_placeholders_are_never_sampled_and_spare_rows_break_nothing(audio_model, share):
+    policy = make_policy(audio_model, share_prompts=share)
+    spare = list(range(len(policy.family.tokenizer), tiny.VOCABULARY))
+    favour(policy, policy.family.banned_ids, 50.0)
+    favour(policy, spare, 20.0)
+    groups = sample(policy, prompts_for(policy.family, audio_rows(1)))
+    add_text(groups, policy)
+    completions = completions_of(groups)
+    assert tiny.AUDIO in policy.family.banned_ids
+    assert {token for own in completions for token in own.token_ids} <= set(spare)
+    assert {own.text for own in completions} == {""}
+    sampled = torch.tensor([value for own in completions for value in own.logprobs])
+    torch.testing.assert_close(policy(groups).logprobs, sampled, atol=1e-4, rtol=0)
+
+
+@BOTH_PATHS
+def test_the_checkpoints_sampling_settings_do_not_leak(audio_model, tmp_path, share):
+    folder = shutil.copytree(audio_model, tmp_path / "model")
+    leaks = {"do_sample": True, "top_k": 1, "top_p": 0.001, "temperature": 1e-6, "repetition_penalty": 3.0}
+    settings = folder / "generation_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | leaks | {"min_new_tokens": 9}))
+    leaky, clean = make_policy(folder, share_prompts=share), make_policy(audio_model)
+    groups = sample(leaky, prompts_for(leaky.family, audio_rows(1)))
+    assert token_ids(groups) == token_ids(sample(clean, prompts_for(clean.family, audio_rows(1))))
+    assert_sampled_like_hf(leaky, groups)
+
+
+@BOTH_PATHS
+@pytest.mark.parametrize("stop", [tiny.END_OF_TEXT, tiny.END_OF_TURN], ids=["the pad token", "the end of a turn"])
+def test_the_first_stop_token_is_kept_and_is_no_truncation(audio_model, share, stop):
+    policy = make_policy(audio_model, share_prompts=share)
+    favour(policy, [stop], 6.0)
+    groups = sample(policy, prompts_for(policy.family, audio_rows(1)), samples=24, max_new_tokens=3)
+    kinds = {(len(own.token_ids), own.truncated) for own in completions_of(groups)}
+    assert kinds == {(1, False), (2, False), (3, False), (3, True)}
+    for own in completions_of(groups):
+        assert stop not in own.token_ids[:-1]
+        assert own.truncated == (own.token_ids[-1] not in (tiny.END_OF_TEXT, tiny.END_OF_TURN))
+    assert len(policy(groups).logprobs) == sum(len(own.token_ids) for own in completions_of(groups))
+
+
+def test_greedy_is_stock_generate(audio_model):
+    policy = make_policy(audio_model)
+    prompt, stock = prompts_for(policy.family, audio_rows(1))[0], HFOracle(policy)
+    options = {"do_sample": False, "max_new_tokens": 6, "suppress_tokens": policy.family.banned_ids}
+    expected = stock.model.generate(**stock.inputs(prompt), **options)[0, len(prompt.token_ids) :].tolist()
+    assert token_ids(sample(policy, [prompt], samples=1, temperature=0)) == [[expected]]
+
+
+def test_bfloat16_attention_holds_with_scores_in_the_hundreds():
+    generator = torch.Generator().manual_seed(0)
+    query, keys, values = (torch.randn(2, length, 16, generator=generator) for length in (1, 9, 9))
+    query, keys, values = (query + 10).bfloat16(), (0.1 * keys + 10).bfloat16(), values.bfloat16()
+    cache = KVCache([8], torch.tensor([0]))
+    cache.store_prompt(0, 0, torch.stack([keys[:, :8], values[:, :8]]))
+    cache.reserve(4)
+    mixed = cache.attend(0, query[None], keys[None, :, 8:], values[None, :, 8:], 0.25)[0]
+    expected = (0.25 * query.double() @ keys.double().mT).softmax(-1) @ values.double()
+    torch.testing.assert_close(mixed.double(), expected, atol=0.02, rtol=0)

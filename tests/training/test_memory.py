@@ -1,0 +1,173 @@
+"""The memory plan: what it counts, what it chooses, and what it advises. Its accuracy is a benchmark."""
+
+import json
+import re
+
+import pytest
+import torch
+from helpers import assert_same_end, audio_rows, run_command, small_config, varied
+from tiny_families import copy_real_files
+
+from lightrft import Config, train
+from lightrft.algorithms.algorithm import Algorithm
+from lightrft.data.sources.files import write_rows
+from lightrft.models.families import load_family
+from lightrft.training.memory import device as device_module
+from lightrft.training.memory.budgets import make_plan
+from lightrft.training.memory.device import GIB, Device, named_gpu
+from lightrft.training.memory.phases import total
+from lightrft.training.memory.remedies import advice
+from lightrft.training.memory.shapes import _stack
+from lightrft.training.memory.workload import Lengths, Workload
+
+LORA = "model.lora.rank=16"
+WEIGHTS, DECODER = 8_397_094_912, 32 * (4 * 4096**2 + 3 * 4096 * 11_008)  # Qwen2-Audio-7B's, and its linear layers'
+ADAPTERS = 32 * 16 * (4 * 2 * 4096 + 3 * (4096 + 11_008))
+TOKEN = 2 * 32 * 4096 * 2  # bytes of keys and values
+ROWS = Lengths(1000, 300, 300, 256, 300, 556, {"audio": 250, "vision": 0}, {"audio": 250, "vision": 0})
+
+
+@pytest.fixture(scope="module")
+def plan_7b(test_data, tmp_path_factory):
+    folder, shapes = tmp_path_factory.mktemp("7b"), {}
+    copy_real_files(test_data / "models", "Qwen2-Audio-7B-Instruct", folder)
+    family = load_family(Config.load({"model": {"path": folder}}).model)
+
+    def plan(gigabytes, *overrides, gpus=1, device=None):
+        config = Config.load({"model": {"path": folder}}, overrides)
+        algorithm = Algorithm(config)
+        plan.workload = Workload("train", family, ROWS, None, bool(algorithm.kl_coef), algorithm.has_critic, 1, shapes)
+        return make_plan(config, plan.workload, device or named_gpu(config.model, gigabytes, gpus))
+
+    return plan
+
+
+def test_weights_and_optimiser_are_counted_as_by_hand(plan_7b):
+    def sampling(*overrides, **options):
+        return plan_7b(80, *overrides, **options).phases["sampling"]
+
+    lora = sampling(LORA)
+    assert (lora["weights"], lora["optimiser"], lora["reference"]) == (2 * (WEIGHTS + ADAPTERS), 12 * ADAPTERS, 0)
+    assert lora["keys and values"] == 16 * (300 + 8 * 256) * TOKEN
+    assert lora["weights"] - sampling(LORA, "model.quantize=nf4")["weights"] == pytest.approx(1.484 * DECODER, 1e-3)
+    assert sampling(LORA, "model.dtype=float32")["optimiser"] == 8 * ADAPTERS
+    assert sampling(LORA, "train.optimizer=adamw_8bit")["optimiser"] == pytest.approx(6.03 * ADAPTERS, 1e-3)
+    assert sampling(LORA, "algorithm.name=ppo")["critic"] == 14 * ADAPTERS
+    assert sampling(LORA, "algorithm.kl.refresh_every=5")["reference"] == 2 * ADAPTERS
+
+    full = sampling()
+    assert sampling("train.parallel=ddp", gpus=8)["optimiser"] == full["optimiser"]
+    zero2, fsdp = (
+        sampling(*keys, gpus=8)
+        for keys in (["train.parallel=deepspeed", "train.zero_stage=2"], ["train.parallel=fsdp"])
+    )
+    assert zero2["optimiser"] == fsdp["optimiser"] == full["optimiser"] / 8
+    assert (zero2["reference"], fsdp["reference"]) == (full["reference"], full["reference"] / 8)
+    assert fsdp["weights"] > full["weights"]  # gathered for the built-in engine, beside the shards
+    offloaded = plan_7b(80, "train.offload=true")
+    assert (offloaded.phases["sampling"]["optimiser"], offloaded.host) == (0, full["optimiser"] * 16 / 12)
+
+
+def test_unset_budgets_follow_the_device_and_set_ones_stay(plan_7b):
+    small, large = plan_7b(24, LORA), plan_7b(80, LORA)
+    assert small.fits
+    assert (small.budgets.gradient_checkpointing, large.budgets.gradient_checkpointing) == (True, False)
+    assert small.budgets.kv_cache_gb < 4 < 18 < large.budgets.kv_cache_gb
+    given = plan_7b(
+        24, LORA, "train.micro_batch_tokens=4096", "train.gradient_checkpointing=false", "rollout.kv_cache_gb=9"
+    )
+    assert list(vars(given.budgets).values()) == [4096, False, 9, None]
+    assert not given.fits
+
+    cpu = plan_7b(0, LORA, device=Device("this CPU", 500 * GIB, False, torch.bfloat16))
+    assert cpu.peak < total(cpu.phases["optimiser step"]) + 3 * GIB
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_engines_share_holds_its_weights_and_leaves_room_for_adam(plan_7b, engine):
+    plan = plan_7b(40, LORA, f"rollout.engine={engine}")
+    assert plan.fits
+    assert plan.engine_config.rollout.memory_share * plan.device.total > 2 * WEIGHTS + 556 * TOKEN
+    assert plan.config.rollout.memory_share is None
+    assert not plan_7b(40, LORA, f"rollout.engine={engine}", "rollout.memory_share=0.4").fits
+
+    sharded = [f"rollout.engine={engine}", "train.parallel=fsdp", "rollout.samples=256"]  # keys would fill any room
+    adam, offloaded = plan_7b(80, *sharded, gpus=4), plan_7b(80, *sharded, "train.offload=true", gpus=4)
+    assert adam.fits
+    assert (offloaded.budgets.memory_share - adam.budgets.memory_share) * adam.device.total > 12 * DECODER / 4
+    assert plan_7b(24, LORA, f"rollout.engine={engine}", "rollout.url=http://127.0.0.1:1").fits
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "overrides", "answers"),
+    [
+        (
+            24,
+            [LORA, "train.gradient_checkpointing=false", "train.micro_batch_tokens=4096"],
+            ["train.gradient_checkpointing=true"],
+        ),
+        (24, [LORA, "rollout.kv_cache_gb=0.01"], ["rollout.kv_cache_gb=null"]),
+        (24, [LORA, "train.micro_batch_tokens=32768"], ["train.micro_batch_tokens=4096"]),
+        (16, [LORA], ["model.quantize=nf4"]),
+        (16, [], ["model.lora.rank=16 model.quantize=nf4"]),
+        (48, ["rollout.kv_cache_gb=16"], ["model.lora.rank=16", "rollout.kv_cache_gb=null train.offload=true"]),
+        (4, [], []),
+    ],
+)
+def test_the_advice_names_the_fewest_keys_and_they_fit(plan_7b, gigabytes, overrides, answers):
+    plan = plan_7b(gigabytes, *overrides)
+    assert not plan.fits
+    assert re.findall(r"It fits with (.*?) \(", advice(plan, plan_7b.workload)) == answers
+    assert all(plan_7b(gigabytes, *overrides, *keys.split()).fits for keys in answers)
+
+
+def test_check_plans_for_a_gpu_that_is_not_there(text_model, tmp_path, capsys, no_weights):
+    write_rows(rows := tmp_path / "rows.jsonl", [{"prompt": "Hi", "answer": "a", "chosen": "a", "rejected": "b"}])
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"model": {"path": str(text_model)}}))
+
+    def check(*arguments):
+        code = run_command("check", config, f"data.train={rows}", *arguments, "--json")
+        return code, json.loads(capsys.readouterr().out).get("memory")
+
+    (_, cpu), (_, gpu) = check("rewards.exact=1"), check("rewards.exact=1", "--gpu-gb", 24, "--gpus", 2)
+    assert gpu["parts"]["weights"] == pytest.approx(cpu["parts"]["weights"] / 2, 0.05)  # bfloat16
+    assert max(gpu["parts"].values()) < gpu["peak_gb"] <= sum(gpu["parts"].values())
+    code, scorer = check("--gpu-gb", 1e-5)
+    assert (code, scorer["fits"], scorer["parts"]["logits"], scorer["parts"]["keys_and_values"]) == (0, False, 0, 0)
+    assert check("--gpu-gb", 0) == check("--gpu-gb", 24, "--gpus", 99) == (2, None)
+
+
+def test_a_containers_limit_bounds_the_hosts_memory(tmp_path, monkeypatch):
+    (tmp_path / "job").write_text("4096\n")
+    (tmp_path / "above").write_text("max\n")
+    monkeypatch.setattr(
+        device_module, "_cgroup_limit_files", lambda: [tmp_path / name for name in ("job", "above", "no")]
+    )
+    assert device_module.host_memory() == 4096
+
+
+def test_train_uses_the_plans_budgets_and_resumes_with_them(audio_model, tmp_path, monkeypatch):
+    def run(name, *overrides):
+        config = small_config(
+            audio_model, tmp_path / name, "rollout.samples=16", "rollout.max_new_tokens=24", *overrides
+        )
+        folder = train(config, audio_rows(4), [varied])
+        assert "micro_batch_tokens" not in config.train.model_fields_set  # the caller's config is not changed
+        return folder, json.loads((folder / "environment.json").read_text())["memory"]
+
+    _, roomy = run("roomy", "train.steps=1")
+    assert (roomy["budgets"]["micro_batch_tokens"], roomy["budgets"]["gradient_checkpointing"]) == (4096, False)
+    monkeypatch.setattr(device_module, "host_memory", lambda: roomy["peak_gb"] * GIB * 0.6)
+    whole, tight = run("whole")
+    assert tight["fits"]
+    assert tight["budgets"]["micro_batch_tokens"] == Config.load(whole / "config.yaml").train.micro_batch_tokens < 1024
+    run("resumed", "train.steps=1")
+    assert_same_end(run("resumed")[0], whole)
+
+
+def test_a_model_whose_layers_differ_has_a_shape(test_data):
+    config = pytest.importorskip("transformers.models.gemma4").Gemma4Config.from_pretrained(
+        test_data / "models" / "gemma-4-E2B"
+    )
+    decoder = _stack(config.get_text_config(), "frozen")
+    assert (decoder.layers, decoder.width, decoder.kv_width) == (35, 1536, 256)
