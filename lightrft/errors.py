@@ -27,5 +27,6 @@ def differences(was: Mapping[str, object], now: Mapping[str, object]) -> list[st
 
 
 def require_extra(name: str, otherwise: str = "") -> None:
+    """Raise unless the optional package `name` is installed. `otherwise` offers another remedy."""
     if importlib.util.find_spec(name) is None:
         raise UserError(f"{name} is not installed. In LightRFT's folder, run: pip install '.[{name}]'.{otherwise}")

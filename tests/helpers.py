@@ -133,7 +133,9 @@ def first_gradient():
 
     def watched(optimizer, *arguments, **options):
         if not found:
-            found.update({name: own.grad.clone() for name, own in optimizer.masters.items() if own.grad is not None})
+            found.update(
+                {name: master.grad.clone() for name, master in optimizer.masters.items() if master.grad is not None}
+            )
         return step(optimizer, *arguments, **options)
 
     with mock.patch.object(Optimizer, "step", watched):
@@ -189,7 +191,9 @@ def run_tool(name, *arguments):
 
 
 def assert_same_end(run, whole):
-    untimed = [[{k: v for k, v in line.items() if "second" not in k} for line in read_log(own)] for own in (run, whole)]
+    untimed = [
+        [{k: v for k, v in line.items() if "second" not in k} for line in read_log(folder)] for folder in (run, whole)
+    ]
     assert untimed[0] == untimed[1]
     assert read_log(run, "samples") == read_log(whole, "samples")
     for folder in ("model", max(whole.glob("checkpoints/step-*")).relative_to(whole)):

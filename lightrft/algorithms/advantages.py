@@ -1,4 +1,4 @@
-"""How much better a completion, or each of its tokens, did than expected."""
+"""Advantage estimators: GRPO's group normalisation, RLOO, discounted returns, GAE and WebRL's."""
 
 from itertools import accumulate
 
@@ -21,17 +21,18 @@ def group_norm(rewards: Tensor) -> Tensor:
 
 
 def rloo(rewards: Tensor) -> Tensor:
-    """`r` less the mean of the others."""
+    """RLOO's leave-one-out advantage: `r` less the mean of the others."""
     return group_mean(rewards) * len(rewards) / max(len(rewards) - 1, 1)
 
 
 def is_mixed(rewards: Tensor) -> bool:
+    """Whether the rewards [n] are not all equal."""
     return len(rewards) > 1 and bool(rewards.max() > rewards.min())
 
 
 def discounted_sums(values: Tensor, discount: float) -> Tensor:
     """For each of one completion's tokens, the sum of `values` [tokens] from there on."""
-    sums = accumulate(reversed(values.tolist()), lambda later, own: own + discount * later)
+    sums = accumulate(reversed(values.tolist()), lambda later, value: value + discount * later)
     return torch.tensor(list(sums)[::-1], dtype=torch.float64)
 
 
@@ -51,10 +52,10 @@ def mixed(values: Tensor, outcome: float, lam: float) -> Tensor:
 
 
 def overlong_penalty(lengths: Tensor, limit: int, buffer: int) -> Tensor:
-    """DAPO's: 0 up to `limit - buffer` tokens, and from there a straight line to 1 at `limit`."""
+    """DAPO's length penalty: 0 up to `limit - buffer` tokens, and from there a straight line to 1 at `limit`."""
     return ((lengths.double() - (limit - buffer)) / buffer).clamp(0, 1)
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> float | None:
-    """1 for a perfect critic, and 0 for one that is no better than a constant."""
+    """The explained variance: 1 for a perfect critic, and 0 for one that is no better than a constant."""
     return float(1 - (returns - values).var() / returns.var()) if is_mixed(returns) else None

@@ -1,4 +1,4 @@
-"""The weight [n] that each token of a completion has in the loss, from all the `lengths` [n] of an update.
+"""Loss aggregation: the weight [n] that each token of a completion has in the loss, from all the `lengths` [n] of an update.
 
 They are fixed before the update is split among micro-batches and ranks, so no split can change the gradient.
 """
@@ -13,9 +13,10 @@ def sequence_mean(lengths: Tensor, max_new_tokens: int) -> Tensor:
 
 
 def token_mean(lengths: Tensor, max_new_tokens: int) -> Tensor:
+    """A mean over all the tokens of the update."""
     return torch.full(lengths.shape, 1 / int(lengths.sum()))
 
 
 def constant(lengths: Tensor, max_new_tokens: int) -> Tensor:
-    """Dr. GRPO's: no length of the batch enters."""
+    """Dr. GRPO's: a sum over a constant, so that no completion's length matters."""
     return torch.full(lengths.shape, 1 / (len(lengths) * max_new_tokens))

@@ -14,15 +14,17 @@ def k1(logprobs: Tensor, reference: Tensor) -> Tensor:
 
 
 def k2(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """Half the squared log-ratio."""
     return (logprobs - reference).square() / 2
 
 
 def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """`r - log r - 1` with `r = reference / policy`: GRPO's estimator, unbiased and never negative."""
     log_ratio = reference - logprobs
     return safe_exp(log_ratio) - log_ratio - 1
 
 
 def adapted(coef: float, kl: float, target: float, share_of_horizon: float) -> float:
-    """The controller of Ziegler et al. (2019). A step counts as one horizon at most, so the sign never flips."""
+    """The adaptive KL coefficient of Ziegler et al. (2019). A step counts as one horizon at most, so the sign never flips."""
     error = min(max(kl / target - 1, -_LARGEST_ERROR), _LARGEST_ERROR)
     return coef * (1 + error * min(share_of_horizon, 1))

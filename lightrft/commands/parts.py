@@ -32,7 +32,7 @@ from lightrft.types import Experience, Group, Prompt
 
 
 def load_audio(source: Any, sampling_rate: int = 16_000) -> np.ndarray:
-    """Decode a clip as training does, into a mono float32 waveform [samples]. `source` is what a row's `audio` takes."""
+    """Decode a clip as training does, into a mono float32 waveform [samples]. `source` is as a row's `audio`."""
     return audio.load_audio(source, Path(), sampling_rate).data
 
 

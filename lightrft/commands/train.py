@@ -1,4 +1,4 @@
-"""`lightrft train`: check all that can be checked, then build the trainer and run it."""
+"""`lightrft train`: validate the config and the rows, then build the trainer and run it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -37,18 +37,21 @@ def run_rl(
     specs: RewardSpecs | None = None,
     parts: Mapping[str, Part] | None = None,
 ) -> Path:
-    start_ranks(config := revalidated(config))
+    """Train by RL, and return the run folder. The arguments are those of `lightrft.train`."""
+    config = revalidated(config)
+    start_ranks(config)
     algorithm = Algorithm(config, parts, is_float32=choose_hardware(config.model)[1] == torch.float32)
     rewards = Rewards(config.rewards if specs is None else specs, config)
     family, dataset, eval_set = open_inputs(config, rows, eval_rows)
     check_engine(config, family)
-    accept(*(found := validate_for_rewards(config, family, rewards, config.rollout, dataset, eval_set)))
+    reports = validate_for_rewards(config, family, rewards, config.rollout, dataset, eval_set)
+    accept(*reports)
     require_gradient(config, dataset)
-    longest = max(findings.longest for findings in found)
-    plan = plan_run(config, workload_of("train", config, family, found, algorithm))
+    longest = max(report.longest for report in reports)
+    plan = plan_run(config, workload_of("train", config, family, reports, algorithm))
 
     @contextmanager
-    def trainer(run: RunFolder, steps: int) -> Iterator[RLTrainer]:
+    def make_trainer(run: RunFolder, steps: int) -> Iterator[RLTrainer]:
         if algorithm.settings.critic.warmup_steps >= steps:
             warn(f"The critic's warm-up fills all {steps} steps, so the policy will not change.")
         with open_player(config, family) as player:
@@ -59,10 +62,10 @@ def run_rl(
                 yield (AgentTrainer if player else RLTrainer)(learner, algorithm, rollouts, rewards, run, eval_set)
 
     weights = {reward.name: weight for reward, weight in rewards.weights.items()}
-    facts: dict[str, Any] = {"command": "train", "rewards": weights, "preset": asdict(algorithm.preset)}
+    metadata: dict[str, Any] = {"command": "train", "rewards": weights, "preset": asdict(algorithm.preset)}
     if config.agent:
-        facts["agent"] = {"class": config.agent.environment.rpartition(":")[2], "data.system": config.data.system}
-    if judge := config.reward_settings.model:
-        folder = model_folder(judge.path, weights=True)
-        facts["reward_model"] = weights_fingerprint(folder, HEAD_FILE)
-    return run_training(config, dataset, facts, plan, trainer)
+        metadata["agent"] = {"class": config.agent.environment.rpartition(":")[2], "data.system": config.data.system}
+    if reward_model := config.reward_settings.model:
+        folder = model_folder(reward_model.path, weights=True)
+        metadata["reward_model"] = weights_fingerprint(folder, HEAD_FILE)
+    return run_training(config, dataset, metadata, plan, make_trainer)

@@ -14,12 +14,15 @@ from lightrft.training.parallel import check_sharding, make_optimizer
 
 @dataclass
 class Learner:
+    """Holds the policy, the critic if there is one, and the optimiser of both."""
+
     policy: Any  # a Policy, or the Scorer that becomes a reward model
     critic: Scorer | None
     optimizer: Optimizer
 
 
 def load_learner(config: Config, family: Family, is_scorer: bool = False, has_critic: bool = False) -> Learner:
+    """Load the networks, shard them if `train.parallel` asks for it, and make their optimiser."""
     settings = config.train
     check_sharding(config, family)
     load = Scorer.load if is_scorer else Policy
@@ -29,7 +32,7 @@ def load_learner(config: Config, family: Family, is_scorer: bool = False, has_cr
 
 
 def learning_rates(config: Config, has_critic: bool, step: int, steps: int) -> dict[str, float]:
-    """The policy's schedule begins when the critic's warm-up ends."""
+    """The learning rates of a step. The policy's schedule begins when the critic's warm-up ends."""
     settings, critic = config.train, config.algorithm.critic
     if not has_critic:
         return {"lr": settings.lr * schedule(settings, step, steps)}

@@ -107,11 +107,11 @@ class Optimizer:
 
     def backward(self, loss: Tensor) -> None:
         """Add a part of an update's gradient. The parts of all ranks are summed."""
-        if loss.requires_grad:  # a pack of text alone never reaches a projector
+        if loss.requires_grad:  # a micro-batch of text alone never reaches a projector
             loss.backward()
 
     def gathered(self) -> AbstractContextManager[None]:
-        """Within it the policy is whole on every rank, and computes without the others."""
+        """Within it the policy is unsharded on every rank, and computes without the others."""
         return nullcontext()
 
     def set_learning_rates(self, rates: dict[str, float]) -> None:
@@ -154,11 +154,11 @@ class Optimizer:
             chunk.copy_(staged)
 
     def stored_weights(self) -> NamedTensors:
-        """The master weights, whole, one at a time."""
+        """The master weights, unsharded, one at a time."""
         return ((name, full_tensor(master)) for name, master in self.masters.items())
 
     def stored_moments(self) -> NamedTensors:
-        """Adam's state as `NAME/KEY`, whole, one tensor at a time."""
+        """Adam's state as `NAME/KEY`, unsharded, one tensor at a time."""
         for name, master in self.masters.items():
             yield from ((f"{name}/{key}", full_tensor(value)) for key, value in self.adam.state.get(master, {}).items())
 

@@ -20,21 +20,25 @@ _CENTRING = 0.01  # pairs fix only differences; this holds the scores near 0 (Ei
 
 
 class PreferenceObjective(Objective):
+    """Trains a reward model to score each row's chosen reply above its rejected ones."""
+
     command = "reward-model"
     trains_scorer = True
 
     def replies(self, dataset: Dataset, prompt: Prompt) -> list[Completion]:
+        """The chosen reply, and then the rejected ones."""
         chosen, rejected = (_texts(prompt.row, column) for column in ("chosen", "rejected"))
         if len(chosen) > 1:
             raise UserError("'chosen' should be one reply; only 'rejected' may list several")
         if chosen[0] in rejected:
             raise UserError(f"the reply {chosen[0]!r:.60} is both chosen and rejected")
         replies = [as_judged(self.family, prompt, reply) for reply in chosen + rejected]
-        for at, reply in enumerate(replies):
-            reply.rewards = {"chosen": float(at == 0)}  # for the log
+        for index, reply in enumerate(replies):
+            reply.rewards = {"chosen": float(index == 0)}  # for the log
         return replies
 
     def count(self, groups: list[Group]) -> int:
+        """The number of pairs."""
         return len(completions_of(groups)) - len(groups)
 
     def min_micro_batch_tokens(self, groups: list[Group]) -> int:
@@ -42,12 +46,12 @@ class PreferenceObjective(Objective):
         return max(map(size_of, groups))
 
     def sums(self, learner: Learner, micro_batch: list[Group]) -> dict[str, Tensor]:
-        scores = last_values(
-            learner.optimizer.forward(lambda: learner.policy(micro_batch)), completions_of(micro_batch)
-        )
-        groups = scores.split([len(group.completions) for group in micro_batch])
-        chosen = torch.cat([own[:1].expand(len(own) - 1) for own in groups])
-        rejected = torch.cat([own[1:] for own in groups])
+        """The Bradley-Terry loss, accuracy and margin, summed over the micro-batch's pairs."""
+        values = learner.optimizer.forward(lambda: learner.policy(micro_batch))
+        scores = last_values(values, completions_of(micro_batch))  # [replies]
+        by_group = scores.split([len(group.completions) for group in micro_batch])
+        chosen = torch.cat([group[:1].expand(len(group) - 1) for group in by_group])  # [pairs]
+        rejected = torch.cat([group[1:] for group in by_group])
         margins = chosen - rejected
         loss = F.softplus(-margins) + _CENTRING * (chosen + rejected).square()
         return {"loss": loss.sum(), "accuracy": (margins.sign() + 1).sum() / 2, "margin": margins.sum()}
@@ -59,6 +63,6 @@ def _texts(row: dict[str, Any], column: str) -> list[str]:
     replies = list(value) if isinstance(value, list | tuple) else [value]
     if replies and isinstance(replies[0], Mapping):
         replies = [closing_reply(replies)]
-    if not replies or not all(isinstance(own, str | int | float) and own == own for own in replies):
+    if not replies or not all(isinstance(reply, str | int | float) and reply == reply for reply in replies):
         raise UserError(f"reward-model needs a reply in '{column}', but got {value!r:.80}. Its columns are {list(row)}")
     return [str(reply) for reply in replies]

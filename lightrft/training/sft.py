@@ -10,9 +10,12 @@ from lightrft.types import Completion, Group, Prompt, completions_of
 
 
 class SFTObjective(Objective):
+    """Trains the policy to give each row's reply."""
+
     command = "sft"
 
     def replies(self, dataset: Dataset, prompt: Prompt) -> list[Completion]:
+        """The row's one reply: its `completion`, its last assistant turn or its `answer`."""
         row = prompt.row
         replies = (row.get("completion"), dataset.row(prompt.index).reply, row.get("answer"))
         reply = next((reply for reply in replies if reply is not None), None)
@@ -25,7 +28,9 @@ class SFTObjective(Objective):
         return [Completion(self.family.reply_ids(prompt, str(reply)), text=str(reply))]
 
     def count(self, groups: list[Group]) -> int:
+        """The number of reply tokens."""
         return sum(len(reply.token_ids) for reply in completions_of(groups))
 
     def sums(self, learner: Learner, micro_batch: list[Group]) -> dict[str, Tensor]:
+        """The cross-entropy, summed over the micro-batch's reply tokens."""
         return {"loss": -learner.optimizer.forward(lambda: learner.policy(micro_batch).logprobs).sum()}

@@ -37,4 +37,5 @@ def deferred_signals() -> Iterator[Callable[[], int]]:
 
 
 def end_by(number: int) -> NoReturn:
+    """End the process as this signal would have."""
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -9,6 +9,8 @@ import torch
 
 
 class Stopwatch:
+    """Adds up the seconds of each phase: `with timer("sample"): ...`."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.phases: dict[str, float] = defaultdict(float)

@@ -42,12 +42,12 @@ def unequal_lengths(monkeypatch):
 def test_a_presets_gradient_does_not_depend_on_the_micro_batches(audio_model, tmp_path, unequal_lengths, name):
     settings = [f"algorithm.name={name}", "rollout.max_new_tokens=20", "model.train=projector,language"]
     found = []
-    for budget in (4096, 1):  # one pack; a pack for each completion
+    for budget in (4096, 1):  # one micro-batch; a micro-batch for each completion
         with first_gradient() as gradient:
             train(audio_model, tmp_path / str(budget), *settings, "train.steps=1", f"train.micro_batch_tokens={budget}")
         found.append(gradient)
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
-    assert sum(own.square().sum() for own in found[0].values()) > 0.01
+    assert sum(gradient.square().sum() for gradient in found[0].values()) > 0.01
 
 
 @pytest.mark.parametrize("name", SINGLE_TURN)
@@ -57,7 +57,7 @@ def test_a_failing_reward_is_counted_and_trains_nothing(audio_model, tmp_path, n
     assert [line["reward_failures/lambda"] for line in read_log(run)] == [4, 4]
     assert weights_of(run).isfinite().all()
     for group in read_log(run, "samples"):
-        assert [own["advantage"] != 0 for own in group["completions"]] == [False, False, True, True]
+        assert [completion["advantage"] != 0 for completion in group["completions"]] == [False, False, True, True]
 
 
 @pytest.mark.parametrize("name", SINGLE_TURN)
@@ -107,7 +107,7 @@ def test_each_option_changes_the_weights(text_model, tmp_path, unequal_lengths, 
 
     plain = trained("plain")
     assert torch.equal(plain, trained("again"))
-    assert [own for own in OPTIONS[base] if torch.equal(plain, trained(own, f"algorithm.{own}"))] == []
+    assert [option for option in OPTIONS[base] if torch.equal(plain, trained(option, f"algorithm.{option}"))] == []
 
 
 @pytest.mark.parametrize(
@@ -149,7 +149,7 @@ def test_the_early_stop_and_the_refresh(audio_model, tmp_path):
 @pytest.mark.parametrize(("coef", "passes"), [(0, 1), (0.1, 2)])
 def test_without_kl_no_reference_runs(audio_model, tmp_path, monkeypatch, coef, passes):
     calls, forward = [], Policy.forward
-    monkeypatch.setattr(Policy, "forward", lambda *own, **more: calls.append(1) or forward(*own, **more))
+    monkeypatch.setattr(Policy, "forward", lambda *arguments, **more: calls.append(1) or forward(*arguments, **more))
     if not coef:
         monkeypatch.delattr("lightrft.training.experience.Reference")
     train(audio_model, tmp_path, f"algorithm.kl.coef={coef}", "train.steps=1")
@@ -162,11 +162,11 @@ def test_fire_heats_only_the_first_token(audio_model, tmp_path, shares):
         settings = "rollout.samples=12", "rollout.prompts=1", "rollout.top_k=1", "train.steps=1", *more
         run = train(audio_model, tmp_path / name, *settings, f"model.share_prompts={shares}")
         assert read_log(run)[0]["logprob_gap"] < 1e-5
-        return {tuple(own["token_ids"]) for own in read_log(run, "samples")[0]["completions"]}
+        return {tuple(completion["token_ids"]) for completion in read_log(run, "samples")[0]["completions"]}
 
     plain, hot = samples("plain"), samples("hot", "rollout.fire.top_k=3")
     assert plain < hot
-    assert len(hot) == len({own[0] for own in hot}) == 3
+    assert len(hot) == len({tokens[0] for tokens in hot}) == 3
     assert samples("cold", "rollout.fire.temperature=1e-4") == plain
 
 

@@ -27,9 +27,9 @@ from lightrft.types import Group
 def test_any_split_gives_the_gradient_of_the_formula(audio_model, split, budget):
     policy, random = make_policy(audio_model, train=EVERYTHING), np.random.default_rng(0)
     group = random_group(prompts_for(policy.family, audio_rows(1))[0], [1, 3, 8, 20], random)
-    stock, expected = HFOracle(policy), 0
+    oracle, expected = HFOracle(policy), 0
     references = {}
-    for completion, logprobs, advantage in zip(group.completions, stock.logprobs(group), [1, -2, 0, 0.5], strict=True):
+    for completion, logprobs, advantage in zip(group.completions, oracle.logprobs(group), [1, -2, 0, 0.5], strict=True):
         completion.advantage, completion.logprobs = float(advantage), logprobs.tolist()
         references[completion] = logprobs.detach() + torch.tensor(random.normal(size=len(logprobs))).float()
         gap = references[completion] - logprobs
@@ -39,7 +39,7 @@ def test_any_split_gives_the_gradient_of_the_formula(audio_model, split, budget)
     config = small_config(audio_model, "unused", "algorithm.kl.coef=0.3", f"train.micro_batch_tokens={budget}")
     for part in np.split(np.array(group.completions), np.cumsum(split)[:-1]):  # as ranks would divide them
         policy_gradient(policy, [Group(group.prompt, list(part))], config, [1, 3, 8, 20], references)
-    torch.testing.assert_close(gradients(policy.model), gradients(stock.model), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(gradients(policy.model), gradients(oracle.model), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("settings", [{"train": EVERYTHING}, {"train": EVERYTHING, "lora": {"rank": 2}}, {}])

@@ -51,13 +51,13 @@ def micro_batch(optimizer, skips_a_weight=False):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize(
-    ("name", "stock"), [("adamw", torch.optim.AdamW), ("adamw_8bit", bitsandbytes.optim.AdamW8bit)]
+    ("name", "oracle"), [("adamw", torch.optim.AdamW), ("adamw_8bit", bitsandbytes.optim.AdamW8bit)]
 )
-def test_the_updates_are_those_of_the_stock_optimizer(name, stock, offload, dtype):
+def test_the_updates_are_those_of_the_stock_optimizer(name, oracle, offload, dtype):
     weights = random_weights(dtype)
     expected = {key: weight.detach().float().clone() for key, weight in weights.items()}
     optimizer = Optimizer(weights, TrainConfig(**ADAM, optimizer=name, offload=offload))
-    reference = stock(list(expected.values()), lr=1e-2, betas=(0.8, 0.95), eps=1e-3, weight_decay=0.1)
+    reference = oracle(list(expected.values()), lr=1e-2, betas=(0.8, 0.95), eps=1e-3, weight_decay=0.1)
     for step in range(4):
         micro_batch(optimizer)
         optimizer.step(apply=False)

@@ -58,8 +58,8 @@ def test_importance_scales_the_gradient(audio_model, overrides, factor):
     group = random_group(prompts_for(policy.family, audio_rows(1))[0], [2], np.random.default_rng(0))
     group.completions[0].advantage = 1.0
     group.completions[0].logprobs = (policy([group]).logprobs - math.log(1.25)).tolist()
-    for own in ([], overrides):
-        policy_gradient(policy, [group], small_config(audio_model, "unused", "algorithm.kl.coef=0", *own))
+    for settings in ([], overrides):
+        policy_gradient(policy, [group], small_config(audio_model, "unused", "algorithm.kl.coef=0", *settings))
         found.append(torch.cat([gradient.flatten() for gradient in gradients(policy).values()]))
     torch.testing.assert_close(found[1], factor * found[0], atol=1e-5, rtol=1e-4)
 

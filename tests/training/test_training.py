@@ -111,7 +111,10 @@ def test_a_setting_leaves_the_result_alone(audio_model, tmp_path, override):
         )
         for name, more in (("a", []), ("b", [override]))
     ]
-    sampled = [[own["token_ids"] for line in read_log(run, "samples") for own in line["completions"]] for run in runs]
+    sampled = [
+        [completion["token_ids"] for line in read_log(run, "samples") for completion in line["completions"]]
+        for run in runs
+    ]
     assert sampled[0] == sampled[1]
     norms = [[line["grad_norm"] for line in read_log(run)[1:]] for run in runs]
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
@@ -125,7 +128,9 @@ def test_a_setting_leaves_the_result_alone(audio_model, tmp_path, override):
 def test_encoder_passes(audio_model, tmp_path, monkeypatch, overrides, passes):
     frames, encode = [], Qwen2Audio.encode
     monkeypatch.setattr(
-        Qwen2Audio, "encode", lambda *own: frames.append(own[2].tensors["mel"].shape[1]) or encode(*own)
+        Qwen2Audio,
+        "encode",
+        lambda *arguments: frames.append(arguments[2].tensors["mel"].shape[1]) or encode(*arguments),
     )
     train(audio_model, tmp_path, "rollout.prompts=4", "train.steps=3", *overrides)
     assert len(frames) == passes
@@ -135,8 +140,10 @@ def test_encoder_passes(audio_model, tmp_path, monkeypatch, overrides, passes):
 def test_the_trainer_scores_the_sampled_ids_and_not_their_text(audio_model, tmp_path):
     run = train(audio_model, tmp_path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(audio_model)
-    completions = [own for line in read_log(run, "samples") for own in line["completions"] if own["truncated"]]
-    assert any(tokenizer.encode(own["text"]) != own["token_ids"] for own in completions)
+    completions = [
+        completion for line in read_log(run, "samples") for completion in line["completions"] if completion["truncated"]
+    ]
+    assert any(tokenizer.encode(completion["text"]) != completion["token_ids"] for completion in completions)
     assert all(line["logprob_gap"] < 1e-5 for line in read_log(run))
 
 
@@ -221,10 +228,10 @@ def test_sft_teaches_the_reply_and_its_stop(audio_model, tmp_path, reply):
 
 def test_a_row_that_repeats_in_a_step_gets_fresh_samples(audio_model, tmp_path, monkeypatch):
     honest, seen = BuiltinEngine.sample, []
-    monkeypatch.setattr(BuiltinEngine, "sample", lambda *own: seen.append(honest(*own)) or seen[-1])
+    monkeypatch.setattr(BuiltinEngine, "sample", lambda *arguments: seen.append(honest(*arguments)) or seen[-1])
     train(audio_model, tmp_path, "rollout.prompts=3", rows=audio_rows(1))
     assert [len(groups) for groups in seen] == [3, 3]
-    assert len({tuple(own.token_ids) for groups in seen for own in completions_of(groups)}) == 24
+    assert len({tuple(completion.token_ids) for groups in seen for completion in completions_of(groups)}) == 24
 
 
 def test_rewards_see_the_think_block_that_the_chat_template_opened(tmp_path):
@@ -241,11 +248,11 @@ def test_no_step_keeps_an_earlier_steps_media(audio_model, tmp_path, samples):
     alive = []
 
     def counting(completions, **_):
-        alive.append(sum(type(own) is Media for own in gc.get_objects()))
+        alive.append(sum(type(item) is Media for item in gc.get_objects()))
         return [at % 2 for at in range(len(completions))]
 
     gc.collect()
-    before = sum(type(own) is Media for own in gc.get_objects())
+    before = sum(type(item) is Media for item in gc.get_objects())
     settings = f"rollout.samples={samples}", "train.steps=8", "algorithm.name=ppo", "data.workers=0"
     train(audio_model, tmp_path, *settings, rows=audio_rows(16), rewards=[counting])
     assert max(alive) - before == 2  # the step's own clips

@@ -17,8 +17,8 @@ def workload_of(
 ) -> Workload:
     """`sets` are the checked training rows and then the held-out ones. For `eval` there are only the latter."""
     lengths: list[Lengths | None] = [
-        Lengths.of(found, config, is_sampled=command in ("train", "eval")) if len(found.usable) else None
-        for found in sets
+        Lengths.of(report, config, is_sampled=command in ("train", "eval")) if len(report.usable) else None
+        for report in sets
     ]
     train, held_out, *_ = [None, *lengths] if command == "eval" else [*lengths, None]
     if algorithm is None:
@@ -42,7 +42,7 @@ def plan_run(config: Config, workload: Workload) -> Plan:
     return plan
 
 
-def plan_evaluation(config: Config, family: Family, found: ValidationReport) -> Plan:
+def plan_evaluation(config: Config, family: Family, report: ValidationReport) -> Plan:
     """The plan of `lightrft eval`, which holds nothing for training. `config` is left as it is."""
     config = config.model_copy(deep=True)
-    return plan_run(config, workload_of("eval", config, family, [found]))
+    return plan_run(config, workload_of("eval", config, family, [report]))

@@ -30,16 +30,16 @@ class Lengths:
     mean_media: dict[str, float]
 
     @classmethod
-    def of(cls, found: ValidationReport, config: Config, is_sampled: bool) -> Self:
+    def of(cls, report: ValidationReport, config: Config, is_sampled: bool) -> Self:
         """Read them from the check of the rows, so that no media is decoded again."""
-        records = found.records
+        records = report.records
         prompts, completions = records["tokens"].astype(int), records["reply_tokens"].astype(int)
         audio = np.minimum(prompts, np.ceil(_AUDIO_TOKENS_PER_SECOND * records["seconds"]))
         vision = (prompts - audio) * (records["image"] + records["video"] > 0)
-        if found.dataset.holds_tasks:
+        if report.dataset.holds_tasks:
             prompts = audio = vision = np.full(len(records), config.data.max_prompt_tokens or _AGENT_PROMPT_TOKENS)
         samples = prompts + completions
-        shortest = 1 if found.dataset.holds_tasks else int(prompts.min())
+        shortest = 1 if report.dataset.holds_tasks else int(prompts.min())
         return cls(
             rows=len(records),
             shortest_prompt=shortest,

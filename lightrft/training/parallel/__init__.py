@@ -1,4 +1,4 @@
-"""Ways to spread a learner over ranks. Each is an `Optimizer`, and trains the same run as one process does."""
+"""Data-parallel and sharded training. Each is an `Optimizer`, and trains the same run as one process does."""
 
 import os
 

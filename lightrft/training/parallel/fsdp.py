@@ -65,6 +65,7 @@ class FSDPOptimizer(Optimizer):
         self.set_masters(exact)
 
     def backward(self, loss: Tensor) -> None:
+        """Add a micro-batch's gradient, and sum it over the ranks."""
         (loss * distributed.world_size()).backward()  # FSDP2 takes the mean over ranks
 
     def _publish(self, weight: Tensor, master: Tensor) -> None:
@@ -74,6 +75,7 @@ class FSDPOptimizer(Optimizer):
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
+        """Unshard the policy for the block, so that each rank can sample alone."""
         for module in self.modules:
             module.unshard()
         with without_hooks(self.modules):
@@ -82,9 +84,9 @@ class FSDPOptimizer(Optimizer):
             module.reshard()
 
 
-def _share_frozen(of_policy: torch.nn.Module, of_critic: torch.nn.Module | None = None) -> None:
+def _share_frozen(policy: torch.nn.Module, critic: torch.nn.Module | None = None) -> None:
     """Sharding gave the critic its own copy of the frozen base. Point it at the policy's again."""
-    if of_critic:
-        frozen = {name for name, weight in of_critic.named_parameters() if not weight.requires_grad}
-        shards = {name: weight.detach() for name, weight in of_policy.named_parameters() if name in frozen}
-        of_critic.load_state_dict(shards, strict=False, assign=True)
+    if critic:
+        frozen = {name for name, weight in critic.named_parameters() if not weight.requires_grad}
+        shards = {name: weight.detach() for name, weight in policy.named_parameters() if name in frozen}
+        critic.load_state_dict(shards, strict=False, assign=True)

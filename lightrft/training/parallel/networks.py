@@ -27,10 +27,12 @@ def trained_weights(networks: Networks) -> dict[str, Tensor]:
 
 
 def layers_of(network: Network) -> list[nn.Module]:
+    """The decoder's layers, each of which is a unit of sharding."""
     return list(network.family.decoder(network.model).layers)
 
 
 def unsharded_weights(network: Network) -> set[nn.Parameter]:
+    """The weights of a frozen encoder, which every rank holds in full."""
     if "encoder" in network.family.settings.train:
         return set()
     parts = part_of_modules(network.family, network.model)
@@ -50,6 +52,7 @@ def read_in(weights: Iterable[Tensor], network: Network) -> None:
 
 
 def read_in_unsharded(network: Network) -> None:
+    """Bring the buffers and the unsharded weights to the device."""
     read_in(unsharded_weights(network), network)
     for buffer in network.buffers():
         buffer.data = buffer.data.to(network.device, copy=True)
@@ -57,7 +60,7 @@ def read_in_unsharded(network: Network) -> None:
 
 @contextmanager
 def without_hooks(modules: list[nn.Module]) -> Iterator[None]:
-    """While the weights are gathered, so that no rank's decoding waits for another's."""
+    """Turn off the sharding hooks while the weights are gathered, so that no rank's decoding waits for another's."""
     kept = [(module._forward_pre_hooks, module._forward_hooks) for module in modules]
     for module in modules:
         module._forward_pre_hooks, module._forward_hooks = OrderedDict(), OrderedDict()

@@ -42,6 +42,7 @@ class _Root(nn.Module):
         self.layers = nn.ModuleList(layers)
 
     def forward(self, compute: Callable[[], T]) -> T:
+        """Run `compute`, which calls the networks, inside the engine's hooks."""
         return compute()
 
 
@@ -93,25 +94,31 @@ class ZeroOptimizer(Optimizer):
             read_in((weight for weight in module.parameters() if not hasattr(weight, "ds_id")), policy)
             self.deepspeed.zero.Init(module, config_dict_or_path=config, dtype=policy.dtype)
         self.deepspeed.utils.set_z3_leaf_modules(root, [type(layers[0])])
-        self.layers, self.of_policy = layers, [weight for weight in policy.parameters() if hasattr(weight, "ds_id")]
+        self.layers, self.policy_weights = (
+            layers,
+            [weight for weight in policy.parameters() if hasattr(weight, "ds_id")],
+        )
         return root
 
     def forward(self, compute: Callable[[], T]) -> T:
+        """Run `compute`, which calls the networks, inside the engine's hooks."""
         result: T = self.engine(compute)
         if self.is_sharded and not torch.is_grad_enabled():
             self.engine.optimizer.empty_partition_cache()  # what stayed gathered might be the reference's
         return result
 
     def backward(self, loss: Tensor) -> None:
+        """Add a micro-batch's gradient, and sum it over the ranks."""
         self.engine.backward(loss * distributed.world_size(), scale_wrt_gas=False)  # ZeRO takes the mean over ranks
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        with ExitStack() as held:
+        """Unshard the policy for the block, so that each rank can sample alone."""
+        with ExitStack() as stack:
             if self.is_sharded:
-                for weight in self.of_policy:  # one by one: together they would be held twice
-                    held.enter_context(self.deepspeed.zero.GatheredParameters(weight))
-                held.enter_context(without_hooks(self.layers))
+                for weight in self.policy_weights:  # one by one: together they would be held twice
+                    stack.enter_context(self.deepspeed.zero.GatheredParameters(weight))
+                stack.enter_context(without_hooks(self.layers))
             yield
 
     def _update(self) -> None:
@@ -126,16 +133,19 @@ class ZeroOptimizer(Optimizer):
                 local(weight).copy_(round_unbiased(utils.safe_get_full_fp32_param(weight), weight.dtype))
 
     def stored_weights(self) -> NamedTensors:
+        """The master weights, unsharded, one at a time."""
         for name, weight in self.weights.items():
             yield name, self.deepspeed.utils.safe_get_full_fp32_param(weight)
 
     def stored_moments(self) -> NamedTensors:
+        """Adam's state as `NAME/KEY`, unsharded, one tensor at a time."""
         for name, weight in self.weights.items():
             yield f"{name}/step", self.counts[prefix_of(name)]
             for key in MOMENTS:
                 yield f"{name}/{key}", self.deepspeed.utils.safe_get_full_optimizer_state(weight, key)
 
     def set_masters(self, values: dict[str, Tensor]) -> None:
+        """Set the named master weights from full float32 tensors, and the networks' weights from them."""
         for name, value in values.items():
             weight = self.weights[name]
             assign(weight, round_unbiased(value, weight.dtype))
