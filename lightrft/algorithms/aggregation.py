@@ -1,4 +1,4 @@
-"""Loss aggregation: the weight [n] that each token of a completion has in the loss, from all the `lengths` [n] of an update.
+"""Loss aggregation: the weight [n] of each completion's tokens, from all the `lengths` [n] of an update.
 
 They are fixed before the update is split among micro-batches and ranks, so no split can change the gradient.
 """

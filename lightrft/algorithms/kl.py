@@ -25,6 +25,6 @@ def k3(logprobs: Tensor, reference: Tensor) -> Tensor:
 
 
 def adapted(coef: float, kl: float, target: float, share_of_horizon: float) -> float:
-    """The adaptive KL coefficient of Ziegler et al. (2019). A step counts as one horizon at most, so the sign never flips."""
+    """The adaptive KL coefficient of Ziegler et al. (2019). A step counts as one horizon at most, to keep its sign."""
     error = min(max(kl / target - 1, -_LARGEST_ERROR), _LARGEST_ERROR)
     return coef * (1 + error * min(share_of_horizon, 1))

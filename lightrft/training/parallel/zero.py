@@ -94,10 +94,8 @@ class ZeroOptimizer(Optimizer):
             read_in((weight for weight in module.parameters() if not hasattr(weight, "ds_id")), policy)
             self.deepspeed.zero.Init(module, config_dict_or_path=config, dtype=policy.dtype)
         self.deepspeed.utils.set_z3_leaf_modules(root, [type(layers[0])])
-        self.layers, self.policy_weights = (
-            layers,
-            [weight for weight in policy.parameters() if hasattr(weight, "ds_id")],
-        )
+        self.layers = layers
+        self.policy_weights = [weight for weight in policy.parameters() if hasattr(weight, "ds_id")]
         return root
 
     def forward(self, compute: Callable[[], T]) -> T:
