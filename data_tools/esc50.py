@@ -1,31 +1,27 @@
 """Convert ESC-50, or ESC-10, into multiple-choice questions with R1-AQA's prompt. Whole folds are held out."""
 
 import argparse
-import csv
 import os
 import random
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from questions import ask
+from common import exit_on_user_error, log, new_folder
+from questions import build_prompt
 
-from lightrft.data.sources.files import write_rows
-from lightrft.errors import UserError
-from lightrft.utils.console import log, reported
-from lightrft.utils.files import require_unused, written_aside
-from lightrft.utils.text import read_text
+from lightrft import UserError, read_rows, write_rows
 
 QUESTION = "What is this sound?"
 
 
 def read_clips(source: Path, out: Path) -> list[dict[str, Any]]:
-    """From ESC-50's own meta/esc50.csv, or a labels.csv with `file`, `fold` and `label`."""
+    """List the clips in ESC-50's meta/esc50.csv, or in a labels.csv. Their paths are relative to `out`."""
     table = next((path for path in (source / "meta/esc50.csv", source / "labels.csv") if path.is_file()), None)
     if table is None:
         raise UserError(f"{source} holds neither meta/esc50.csv nor labels.csv.")
     clips = []
-    for number, row in enumerate(csv.DictReader(read_text(table).splitlines()), 1):
+    for number, row in enumerate(read_rows(table), 1):
         match row:
             case {"filename": str(name), "fold": str(fold), "category": str(label)}:
                 path = source / "audio" / name
@@ -40,20 +36,21 @@ def read_clips(source: Path, out: Path) -> list[dict[str, Any]]:
     return clips
 
 
-def questions(clips: list[dict[str, Any]], labels: list[str], args: argparse.Namespace) -> list[dict[str, Any]]:
-    """The right option takes each place in turn, class by class, so neither its place nor its name gives it away."""
-    draw, by_label = random.Random(f"{args.seed} {clips[0]['id']}"), defaultdict(list)
-    for clip in draw.sample(clips, len(clips)):
+def make_questions(clips: list[dict[str, Any]], labels: list[str], args: argparse.Namespace) -> list[dict[str, Any]]:
+    """One question for each clip. Within a class the right option takes each position in turn, which hides it."""
+    rng, by_label = random.Random(f"{args.seed} {clips[0]['id']}"), defaultdict(list)
+    for clip in rng.sample(clips, len(clips)):
         by_label[clip["answer"]].append(clip)
     rows = []
-    for turn, clip in enumerate(clip for own in by_label.values() for clip in own):
-        choices = draw.sample([label for label in labels if label != clip["answer"]], args.options - 1)
+    for turn, clip in enumerate(clip for same_label in by_label.values() for clip in same_label):
+        choices = rng.sample([label for label in labels if label != clip["answer"]], args.options - 1)
         choices.insert(turn % args.options, clip["answer"])
-        rows.append(clip | {"prompt": ask(QUESTION, choices, args.think), "choices": choices})
+        rows.append(clip | {"prompt": build_prompt(QUESTION, choices, args.think), "choices": choices})
     return sorted(rows, key=lambda row: row["id"])
 
 
 def main() -> None:
+    """Convert the data that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path, help="the data set's folder")
     parser.add_argument("out", type=Path, help="a new folder, for train.jsonl and test.jsonl")
@@ -62,7 +59,6 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the wrong options")
     parser.add_argument("--think", action="store_true", help="ask for a think block before the answer")
     args = parser.parse_args()
-    require_unused(args.out)
 
     clips = read_clips(args.source, args.out)
     labels, folds = (sorted({clip[column] for clip in clips}) for column in ("answer", "fold"))
@@ -71,13 +67,14 @@ def main() -> None:
         raise UserError(f"--test-folds should name some of the folds, but not all: {', '.join(folds)}.")
     if not 2 <= args.options <= len(labels):
         raise UserError(f"--options should be between 2 and the {len(labels)} classes.")
-    with written_aside(args.out) as folder:
+    with new_folder(args.out) as folder:
         for split in ("train", "test"):
-            rows = questions([own for own in clips if (own["fold"] in held_out) == (split == "test")], labels, args)
+            split_clips = [clip for clip in clips if (clip["fold"] in held_out) == (split == "test")]
+            rows = make_questions(split_clips, labels, args)
             write_rows(folder / f"{split}.jsonl", rows)
             log(f"Wrote {len(rows):,} rows to {args.out / split}.jsonl")
 
 
 if __name__ == "__main__":
-    with reported():
+    with exit_on_user_error():
         main()

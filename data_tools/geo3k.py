@@ -4,17 +4,17 @@ import io
 from pathlib import Path
 from typing import Any
 
+from common import exit_on_user_error
 from PIL import Image
 from splits import convert_splits
 
-from lightrft.errors import UserError
-from lightrft.utils.console import reported
+from lightrft import UserError
 
 INSTRUCTION = " Reason step by step inside <think> </think>, then give the final answer in \\boxed{}."
 
 
 def convert(row: dict[str, Any], name: str, folder: Path) -> dict[str, Any]:
-    """The markers stay in the text: LightRFT puts each picture where its marker is."""
+    """Convert one row and write its images. The markers stay: LightRFT puts each image where its marker is."""
     problem, images, paths = row["problem"], row["images"] or [], []
     if not problem or row["answer"] is None:
         raise UserError(f"Row {name} lacks its problem or its answer.")
@@ -33,5 +33,5 @@ def convert(row: dict[str, Any], name: str, folder: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    with reported():
+    with exit_on_user_error():
         convert_splits(__doc__, "hiyouga/geometry3k", ("images", "problem", "answer"), convert)

@@ -2,10 +2,9 @@
 
 from functools import partial
 
-from questions import convert_file, places_in, with_prompt
-
-from lightrft.utils.console import reported
+from common import exit_on_user_error
+from questions import convert_file, paths_in_column, with_prompt
 
 if __name__ == "__main__":
-    with reported():
-        convert_file(__doc__, with_prompt, partial(places_in, "audio_id"))
+    with exit_on_user_error():
+        convert_file(__doc__, with_prompt, partial(paths_in_column, "audio_id"))

@@ -8,37 +8,35 @@ from typing import Any
 
 import numpy as np
 import soundfile
+from common import exit_on_user_error, log, make_folder, warn
 
-from lightrft.data.media.audio import load_audio
-from lightrft.data.sources.files import read_rows, write_rows
-from lightrft.errors import UserError
-from lightrft.utils.console import reported, warn
-from lightrft.utils.files import make_folder
+from lightrft import UserError, load_audio, read_rows, write_rows
 
 PROMPT = "Which digit?"
 HELD_OUT_TAKES = 2
 RATE = 16_000
 FILES = ("train", "test", "format", "train-pairs", "test-pairs")
-LEAST_SAMPLES = 9600  # 0.6 s
+MIN_SAMPLES = 9600  # 0.6 s
 
 
 def write_padded(recording: Path, out: Path) -> str:
-    """The recordings are trimmed to the word. Whisper never heard a clip end so, and does better with some silence."""
-    clip, name = load_audio(recording, recording.parent, RATE).data, f"clips/{recording.name}"
+    """Write a recording padded with silence. They are trimmed to the word, and Whisper does better with a pause."""
+    clip, name = load_audio(recording, RATE), f"clips/{recording.name}"
     make_folder(out / "clips")
-    clip = np.pad(clip, (0, max(0, LEAST_SAMPLES - len(clip))))
+    clip = np.pad(clip, (0, max(0, MIN_SAMPLES - len(clip))))
     if not (out / name).exists():
         soundfile.write(out / name, clip, RATE, "FLOAT")
-    elif len(old := load_audio(name, out, RATE).data) != len(clip) or not np.allclose(old, clip, atol=1e-4):
+        return name
+    existing = load_audio(out.absolute() / name, RATE)
+    if len(existing) != len(clip) or not np.allclose(existing, clip, atol=1e-4):
         raise UserError(f"{out / name} exists, and was not made from {recording}. Name another output folder.")
     return name
 
 
 def write_digits(recordings: Path, out: Path, digits: int = 10, validate: bool = False) -> None:
-    """An earlier output is written again. Nothing else is replaced."""
-    if out.resolve().is_relative_to(recordings.resolve()) or recordings.resolve().is_relative_to(
-        out.resolve() / "clips"
-    ):
+    """Write the clips and the files of rows. An earlier output is written again, and nothing else is replaced."""
+    source, target = recordings.resolve(), out.resolve()
+    if target.is_relative_to(source) or source.is_relative_to(target / "clips"):
         raise UserError(f"{out} and its clips would lie among the recordings. Name another output folder.")
     for file in (out / f"{name}.jsonl" for name in FILES):
         if file.exists() and not all(isinstance(row, dict) and row.get("prompt") == PROMPT for row in read_rows(file)):
@@ -46,8 +44,9 @@ def write_digits(recordings: Path, out: Path, digits: int = 10, validate: bool =
     others = []
     train: list[dict[str, Any]] = []
     test: list[dict[str, Any]] = []
-    for path in sorted(recordings.resolve().rglob("*.[wW][aA][vV]")):
-        if not (name := re.fullmatch(r"(\d)_[^_]+_(\d+)", path.stem)):
+    for path in sorted(source.rglob("*.[wW][aA][vV]")):
+        name = re.fullmatch(r"(\d)_[^_]+_(\d+)", path.stem)
+        if not name:
             others.append(path)
         elif int(name[1]) < digits:
             take = int(name[2]) - HELD_OUT_TAKES * validate
@@ -60,22 +59,23 @@ def write_digits(recordings: Path, out: Path, digits: int = 10, validate: bool =
         raise UserError(f"{recordings} needs recordings such as 7_theo_0.wav and 7_theo_2.wav.")
 
     # These teach the form of an answer and nothing of the task: their labels are random.
-    labels = random.Random(0)
-    random_labels = [row | {"answer": str(labels.randrange(digits))} for row in train]
+    rng = random.Random(0)
+    random_labels = [row | {"answer": str(rng.randrange(digits))} for row in train]
     for split, rows in (("train", train), ("test", test), ("format", random_labels)):
-        write_rows(out / f"{split}.jsonl", list(rows))
+        write_rows(out / f"{split}.jsonl", rows)
     for split, rows in (("train", train), ("test", test)):
         write_rows(out / f"{split}-pairs.jsonl", [as_preference(row, digits) for row in rows])
-    print(f"{len(train)} training and {len(test)} held-out recordings in {out}")
+    log(f"{len(train)} training and {len(test)} held-out recordings in {out}")
 
 
 def as_preference(row: dict[str, Any], digits: int) -> dict[str, Any]:
-    """The right digit is preferred to each wrong one, and to saying nothing."""
+    """Add `chosen` and `rejected`: the right digit is preferred to each wrong one, and to an empty reply."""
     wrong = [str(digit) for digit in range(digits) if str(digit) != row["answer"]]
     return row | {"chosen": row["answer"], "rejected": [*wrong, ""]}
 
 
 def main() -> None:
+    """Convert the data that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", type=Path, help="a folder that holds <digit>_<speaker>_<take>.wav, at any depth")
     parser.add_argument("out", type=Path, help="a folder for train.jsonl, test.jsonl, format.jsonl and *-pairs.jsonl")
@@ -86,5 +86,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with reported():
+    with exit_on_user_error():
         main()

@@ -22,13 +22,14 @@ _FLAGS = [
     "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
     "--disable-component-update", "--disable-sync", "--disable-dev-shm-usage", "--host-resolver-rules=MAP * ~NOTFOUND",
 ]  # fmt: skip
-# The pages allow 10 s, but an episode waits for the model and for the others beside it.
+# The pages allow 10 s, but an episode waits for the model and for the other episodes.
 _BEGIN = """core.endEpisode(0); core.EPISODE_MAX_TIME = 1e9; Math.seedrandom(arguments[0]); core.setDataMode("train");
 core.startEpisodeReal();"""
-_LOOK = "return [WOB_DONE_GLOBAL, WOB_RAW_REWARD_GLOBAL, core.getUtterance(), core.getDOMInfo()];"
+_OBSERVE = "return [WOB_DONE_GLOBAL, WOB_RAW_REWARD_GLOBAL, core.getUtterance(), core.getDOMInfo()];"
 
 
 def start_chromium() -> webdriver.Chrome:
+    """Start headless Chromium, cut off from the network."""
     browser = os.environ.get("MINIWOB_CHROME_BINARY") or shutil.which("chromium") or shutil.which("google-chrome")
     driver = os.environ.get("MINIWOB_CHROMEDRIVER") or shutil.which("chromedriver")
     if not browser or not driver:
@@ -41,36 +42,40 @@ def start_chromium() -> webdriver.Chrome:
 
 
 class MiniWoB:
+    """An environment that shows a page as lines of text, and as an image too with `screenshots`."""
+
     def __init__(self, screenshots: bool = False) -> None:
         self.screenshots, self.driver, self.page = screenshots, start_chromium(), ""
         self.controls: dict[str, DOMElement] = {}  # by the name that the model sees
 
     def reset(self, task: dict[str, Any]) -> Any:
+        """Start an episode of the task's page and seed, and return its first observation."""
         if task["page"] != self.page:
-            pages = {own.name.removesuffix(".html"): own for own in (files("miniwob") / "html/miniwob").iterdir()}
+            pages = {file.name.removesuffix(".html"): file for file in (files("miniwob") / "html/miniwob").iterdir()}
             if task["page"] not in pages:
                 raise ValueError(f"MiniWoB++ has no page {task['page']!r}")
             self.driver.get(f"file://{pages[task['page']]}")
             self.page = task["page"]
-        return self._look(_BEGIN, int(task["seed"]))[0]
+        return self._observe(_BEGIN, int(task["seed"]))[0]
 
     def step(self, action: str) -> tuple[Any, float, bool]:
-        """An action that names no control changes nothing, and costs its turn."""
+        """Act, and return (observation, reward, done). An action that names no control only costs its turn."""
         verb, _, rest = action.strip().partition(" ")
         name, _, text = rest.partition(": ") if verb == "type" else (rest, "", "")
         if verb not in ("click", "type") or name not in self.controls:
-            return self._look("")
+            return self._observe("")
         if not text:
-            return self._look("core.elementClick(arguments[0]);", self.controls[name].ref)
+            return self._observe("core.elementClick(arguments[0]);", self.controls[name].ref)
         self.driver.execute_script("core.elementClick(arguments[0]);", self.controls[name].ref)
         webdriver.ActionChains(self.driver).send_keys("".join(filter(str.isprintable, text))).perform()
-        return self._look("")
+        return self._observe("")
 
     def close(self) -> None:
+        """Quit the browser."""
         self.driver.quit()
 
-    def _look(self, script: str, *arguments: int) -> tuple[Any, float, bool]:
-        is_done, reward, instruction, tree = self.driver.execute_script(script + _LOOK, *arguments)
+    def _observe(self, script: str, *arguments: int) -> tuple[Any, float, bool]:
+        is_done, reward, instruction, tree = self.driver.execute_script(script + _OBSERVE, *arguments)
         self.controls = {}
         observation = {"prompt": "\n".join([instruction, *self._lines(DOMElement(tree), Counter())])}
         if self.screenshots and not is_done:
@@ -87,8 +92,8 @@ class MiniWoB:
             self.controls[name] = element
             state = " (on)" if element.value is True else f": {element.value}" * bool(element.value)
             yield f"{kind} {name}{state}" if name.split()[0] != kind else name + state
-        elif element.tag == "label" and (inner := [own for own in element.children if own.tag in _KINDS]):
-            yield from self._lines(inner[0], seen, " ".join(own.text for own in element.children if own.text))
+        elif element.tag == "label" and (inner := [child for child in element.children if child.tag in _KINDS]):
+            yield from self._lines(inner[0], seen, " ".join(child.text for child in element.children if child.text))
         elif element.text:
             yield element.text
         else:
@@ -97,6 +102,6 @@ class MiniWoB:
 
 
 def more_like(failed: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """A proposer: new instances of the pages that failed, in proportion. Their seeds lie past those of the data."""
-    dice = random.Random(repr(failed))
-    return [{"page": dice.choice(failed)["page"], "seed": dice.randrange(10**6, 10**9)} for _ in range(count)]
+    """Propose tasks: new instances of the pages that failed, in proportion. Their seeds lie past those of the data."""
+    rng = random.Random(repr(failed))
+    return [{"page": rng.choice(failed)["page"], "seed": rng.randrange(10**6, 10**9)} for _ in range(count)]

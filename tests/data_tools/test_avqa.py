@@ -3,7 +3,7 @@ import json
 import pytest
 from helpers import run_tool
 
-from lightrft.data.sources.files import read_rows
+from lightrft import read_rows
 from lightrft.rewards.choice import choice
 
 QUESTION = "How many animals are there in the audio? Please choose the answer from the following options: "

@@ -26,7 +26,9 @@ def test_geo3k_becomes_rows_with_pictures_at_their_markers(qwen_vl, tmp_path):
     write_split(tmp_path / "in" / "data" / "test-00000-of-00001.parquet")
     assert run_tool("geo3k", tmp_path / "in", tmp_path / "out") == 0
     family = load_family(ModelConfig(path=qwen_vl))
-    train, test = (Dataset(tmp_path / "out" / f"{own}.jsonl", own, DataConfig(), family) for own in ("train", "test"))
+    train, test = (
+        Dataset(tmp_path / "out" / f"{split}.jsonl", split, DataConfig(), family) for split in ("train", "test")
+    )
     assert (len(train.rows), len(test.rows)) == (4, 2)
     prompt, slot = train.prompt(3), "<|vision_start|><|image_pad|><|vision_end|>"
     assert f"user\nFrom {slot} and {slot}, find $x$. Reason" in prompt.text

@@ -2,7 +2,7 @@ import pyarrow
 import pyarrow.parquet
 from helpers import run_tool
 
-from lightrft.data.sources.files import read_rows, write_rows
+from lightrft import read_rows, write_rows
 from lightrft.rewards.math import math_answer
 
 ASK = r" Please reason step by step, and put your final answer within \boxed{}."
@@ -40,9 +40,9 @@ def test_dapo_math_loses_its_own_instruction_and_repeats_only_when_asked(tmp_pat
     text = (
         "Solve the following math problem step by step. The last line of your response should be of the form Answer: "
         "$Answer (without quotes) where $Answer is the answer to the problem.\n\nLet $x=1$.\n\nFind $x$.\n\n"
-        'Remember to put your answer on its own line after "Answer:".'
+        'Remember to put your answer on its digit line after "Answer:".'
     )
-    rows = [{"prompt": [{"role": "user", "content": text}], "reward_model": {"ground_truth": own}} for own in "110"]
+    rows = [{"prompt": [{"role": "user", "content": text}], "reward_model": {"ground_truth": digit}} for digit in "110"]
     write_parquet(tmp_path / "in" / "data" / "dapo-math-17k.parquet", rows)
     for name, options, answers in (("all.jsonl", [], "110"), ("unique.jsonl", ["--unique"], "10")):
         assert run_tool("dapo_math", tmp_path / "in", tmp_path / name, *options) == 0

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from helpers import run_tool
 
-from lightrft.data.sources.files import read_rows
+from lightrft import read_rows
 from lightrft.rewards.choice import choice
 
 

@@ -1,7 +1,7 @@
 import soundfile
 from helpers import noise, run_tool
 
-from lightrft.data.sources.files import write_rows
+from lightrft import write_rows
 
 
 def test_only_its_own_output_is_replaced_and_other_names_are_counted(tmp_path, capsys):
