@@ -27,17 +27,18 @@ ASK = "{} Please choose the answer from the following options: {}. Output the fi
 
 
 def write_files(folder: Path, count: int) -> None:
-    draw = random.Random(0)
+    """Write the same rows as JSON Lines, CSV and parquet."""
+    rng = random.Random(0)
     with (
         (folder / "rows.jsonl").open("w", encoding="utf-8") as lines,
         (folder / "rows.csv").open("w", encoding="utf-8", newline="") as cells,
     ):
         table = csv.writer(cells)
         for number in range(count):
-            choices = [f"sound {draw.getrandbits(20)}" for _ in range(4)]
+            choices = [f"sound {rng.getrandbits(20)}" for _ in range(4)]
             # Python holds a string with an emoji at four bytes a character.
             prompt = ASK.format(f"What is the main source of the sound (声音 🔊) in audio {number}?", choices)
-            audio = f"wav/{draw.getrandbits(48):x}_30.wav"
+            audio = f"wav/{rng.getrandbits(48):x}_30.wav"
             row = {"id": number, "prompt": prompt, "audio": audio, "choices": choices, "answer": choices[0]}
             lines.write(json.dumps(row, ensure_ascii=False) + "\n")
             table.writerows([row.values()] if number else [row.keys(), row.values()])
@@ -45,6 +46,7 @@ def write_files(folder: Path, count: int) -> None:
 
 
 def index(path: Path) -> None:
+    """Index one file, and print its line of the table."""
     wall, cpu, before = time.perf_counter(), time.process_time(), peak_mb()
     dataset = Dataset(path, "rows", DataConfig(), cast(Reader, None))
     check_columns(dataset)
@@ -54,10 +56,12 @@ def index(path: Path) -> None:
 
 
 def peak_mb() -> float:
+    """This process's peak resident memory so far."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6  # Linux counts in KiB
 
 
-def alone(task: Callable[..., None], *arguments: Any) -> None:
+def run_in_process(task: Callable[..., None], *arguments: Any) -> None:
+    """Run a function in a new process, so that it has its own peak of memory."""
     process = multiprocessing.get_context("spawn").Process(target=task, args=arguments)
     process.start()
     process.join()
@@ -66,6 +70,7 @@ def alone(task: Callable[..., None], *arguments: Any) -> None:
 
 
 def main() -> None:
+    """Print the table for each size and format."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 200_000, 400_000])
     args = parser.parse_args()
@@ -73,9 +78,9 @@ def main() -> None:
     for count in args.rows:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["LIGHTRFT_CACHE"] = folder
-            alone(write_files, Path(folder), count)
+            run_in_process(write_files, Path(folder), count)
             for suffix in ("jsonl", "csv", "parquet"):
-                alone(index, Path(folder) / f"rows.{suffix}")
+                run_in_process(index, Path(folder) / f"rows.{suffix}")
 
 
 if __name__ == "__main__":

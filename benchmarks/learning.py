@@ -4,7 +4,8 @@ A run that has finished is not repeated, so several processes with different --p
 """
 
 import argparse
-import runpy
+import subprocess
+import sys
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,7 +14,6 @@ import lightrft
 from lightrft.commands.compose import compose_model
 from lightrft.config.algorithm import Name
 from lightrft.config.presets import PRESETS, SINGLE_TURN
-from lightrft.data.sources.files import read_rows
 from lightrft.utils.console import reported
 
 ROOT = Path(__file__).parent.parent
@@ -23,7 +23,7 @@ SETTINGS = [
     "train={lr: 3.0e-4, schedule: linear, save_every: null}",
     "eval={every: 16, max_new_tokens: 3}",
 ]
-OWN_SETTINGS = {
+PRESET_SETTINGS = {
     "ppo": ["algorithm.critic.lr=3e-4"],
     "dapo": ["algorithm.max_refills=1"],
     "dr_grpo": ["algorithm.minibatches=2", "train.steps=32"],  # with one update a step, a digit died out
@@ -33,34 +33,39 @@ _SMOOTHED_STEPS = 5
 
 
 def prepare(recordings: Path, out: Path, validate: bool) -> None:
-    """The composed model, taught the form of an answer on random labels."""
+    """Write the rows, compose the model, and teach it the form of an answer on random labels."""
     if (out / "format" / "model").is_dir():
         return
-    runpy.run_path(str(ROOT / "data_tools/spoken_digits.py"))["write_digits"](recordings, out, DIGITS, validate)
+    options = ["--digits", str(DIGITS), *(["--validate"] if validate else [])]
+    converted = subprocess.run([sys.executable, ROOT / "data_tools/spoken_digits.py", recordings, out, *options])
+    if converted.returncode:
+        sys.exit(converted.returncode)
     if not (out / "base").is_dir():
         compose_model("openai/whisper-tiny", "HuggingFaceTB/SmolLM2-135M-Instruct", out / "base")
-    places = [f"model.path={out / 'base'}", f"data.train={out / 'format.jsonl'}", f"output={out / 'format'}"]
-    lightrft.sft(lightrft.Config.load(ROOT / "configs/spoken_digits_format.yaml", places))
+    paths = [f"model.path={out / 'base'}", f"data.train={out / 'format.jsonl'}", f"output={out / 'format'}"]
+    lightrft.sft(lightrft.Config.load(ROOT / "configs/spoken_digits_format.yaml", paths))
 
 
 def learn(name: Name, out: Path, overrides: list[str]) -> list[dict[str, Any]]:
+    """Train one preset, unless its run has finished, and return its metrics."""
     if not (out / name / "model").is_dir():
-        places = [f"model.path={out / 'format/model'}", f"output={out / name}"]
-        places += [f"data.train={out / 'train.jsonl'}", f"data.eval={out / 'test.jsonl'}"]
+        paths = [f"model.path={out / 'format/model'}", f"output={out / name}"]
+        paths += [f"data.train={out / 'train.jsonl'}", f"data.eval={out / 'test.jsonl'}"]
         settings = [f"algorithm={{name: {name}}}", *SETTINGS, f"train.steps={UPDATES // PRESETS[name].minibatches}"]
-        settings += [*OWN_SETTINGS.get(name, []), *places, *overrides]
+        settings += [*PRESET_SETTINGS.get(name, []), *paths, *overrides]
         lightrft.train(lightrft.Config.load(ROOT / "configs/spoken_digits.yaml", settings))
-    return read_rows(out / name / "metrics.jsonl")
+    return lightrft.read_rows(out / name / "metrics.jsonl")
 
 
 def plot(runs: dict[str, list[dict[str, Any]]], file: Path) -> None:
+    """Draw each run's sampled and held-out accuracy."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 6), layout="constrained")
     panels = list(figure.subplots(3, 4, sharex=True, sharey=True).flat)
     for panel, (name, lines) in zip(panels, runs.items(), strict=False):
         sampled = [line["accuracy"] for line in lines[1:]]
-        smooth = [fmean(sampled[max(0, at - _SMOOTHED_STEPS) : at]) for at in range(1, len(lines))]
+        smooth = [fmean(sampled[max(0, end - _SMOOTHED_STEPS) : end]) for end in range(1, len(lines))]
         panel.plot(range(1, len(lines)), smooth, color="0.6", label=f"sampled, mean of {_SMOOTHED_STEPS} steps")
         held_out = {line["step"]: line["eval/accuracy"] for line in lines if "eval/accuracy" in line}
         panel.plot(list(held_out), list(held_out.values()), "o-", label="held out, greedy")
@@ -74,6 +79,7 @@ def plot(runs: dict[str, list[dict[str, Any]]], file: Path) -> None:
 
 
 def main() -> None:
+    """Train the presets, print the table and draw learning.png."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", type=Path, help="a folder of the Free Spoken Digit Dataset")
     parser.add_argument("overrides", nargs="*", help="key=value, for every run")

@@ -36,6 +36,8 @@ _RETURNING = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
 class FreshClips(Sequence[Any]):
+    """Rows whose noise clips are made on access, so that the data set holds no memory."""
+
     def __init__(self, count: int, seconds: float) -> None:
         self.count_, self.seconds = count, seconds
 
@@ -49,25 +51,27 @@ class FreshClips(Sequence[Any]):
 
 
 def private_mib() -> float:
+    """This process's private resident memory."""
     return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def measure(model: str, out: str, steps: int, seconds: float, overrides: list[str]) -> list[float]:
-    """The memory at each step's rewards."""
+    """Train, and return the memory at each step's rewards."""
     rollout = {"prompts": 2, "samples": 4, "max_new_tokens": 2}
     settings = {"model": {"path": model, "device": "cpu"}, "rollout": rollout, "output": out}
     config = lightrft.Config.load(settings | {"train": {"steps": steps, "save_every": None}}, overrides)
-    seen = []
+    readings = []
 
     def reward(completions: list[str], **_: Any) -> list[float]:
-        seen.append(private_mib())
-        return [at % 2 for at in range(len(completions))]
+        readings.append(private_mib())
+        return [index % 2 for index in range(len(completions))]
 
     lightrft.train(config, FreshClips(config.rollout.prompts * steps, seconds), [reward])
-    return seen
+    return readings
 
 
 def peak_of(task: Callable[[], object]) -> float:
+    """Run a function, and return the peak of private memory in MiB."""
     peak, done = [0.0], threading.Event()
 
     def watch() -> None:
@@ -80,13 +84,14 @@ def peak_of(task: Callable[[], object]) -> float:
     return peak[0]
 
 
-def as_rank(model: str, out: str, mode: str) -> None:
+def run_rank(model: str, out: str, mode: str) -> None:
+    """Train as one rank of torchrun, and write this rank's peak to a file."""
     peak = peak_of(lambda: measure(model, out, 2, 0.5, MODES[mode]))
     (Path(out) / f"peak-{distributed.rank()}.json").write_text(json.dumps(peak))
 
 
 def many_prompts(model: str, out: str) -> None:
-    """The budgets are those that 4 prompts fill, as a GPU's are filled by a usual batch."""
+    """Compare the peaks with 4 and 40 prompts. The budgets are those that 4 fill, as a usual batch fills a GPU's."""
     settings = ["model.lora.rank=16", "model.encoder_cache_gb=0", "rollout.samples=8", "rollout.max_new_tokens=16"]
     settings += ["train.micro_batch_tokens=1024", "rollout.kv_cache_gb=0.0125"]
     for count in (4, 40):
@@ -96,7 +101,7 @@ def many_prompts(model: str, out: str) -> None:
 
 
 def long_completion(model: str, out: str) -> None:
-    """Through `sft`, whose forward and backward pass are those of an update, so that nothing need be sampled."""
+    """Print the peak for 16,000 tokens. `sft` has an update's forward and backward pass, and samples nothing."""
     row = {"prompt": "w1", "completion": " ".join(f"w{word}" for word in range(16_000))}
     settings = {"model": {"path": model, "device": "cpu"}, "rollout": {"prompts": 1}, "output": out}
     config = lightrft.Config.load(settings | {"train": {"steps": 1, "save_every": None}})
@@ -105,21 +110,22 @@ def long_completion(model: str, out: str) -> None:
 
 
 def main() -> None:
+    """Run the measurement that the command line names."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=[*_SHAPE_OF, "rank"], help="rank is what each process of ranks runs")
     parser.add_argument("rest", nargs="*", help="for steps, key=value; for ranks, the modes")
     parser.add_argument("--ranks", type=int, default=2)
     args = parser.parse_args()
     if args.what == "rank":
-        return as_rank(*args.rest)
+        return run_rank(*args.rest)
     with tempfile.TemporaryDirectory() as scratch:
         model, shape = f"{scratch}/model", _SHAPE_OF[args.what]
         write_random_model(shape, Path(model), torch.device("cpu"), torch.float32)
         if args.what in ("prompts", "long"):
             (many_prompts if args.what == "prompts" else long_completion)(model, f"{scratch}/run")
         if args.what == "steps":
-            seen = measure(model, f"{scratch}/run", 600, 10, ["model.encoder_cache_gb=0.001", *args.rest])
-            print(", ".join(f"step {step}: {seen[step - 1]:.0f} MiB" for step in (20, 100, 200, 400, 600)))
+            readings = measure(model, f"{scratch}/run", 600, 10, ["model.encoder_cache_gb=0.001", *args.rest])
+            print(", ".join(f"step {step}: {readings[step - 1]:.0f} MiB" for step in (20, 100, 200, 400, 600)))
         for mode in (args.rest or MODES) if args.what == "ranks" else ():
             launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
             rank = ["--nproc-per-node", str(args.ranks), __file__, "rank", model, f"{scratch}/{mode}", mode]

@@ -67,7 +67,7 @@ _VISION = {"hidden_size": 128, "intermediate_size": 384, "num_heads": 2, "depth"
 
 
 class LiveTensors(TorchDispatchMode):
-    """Counts each storage from the first operator that meets it until it is freed."""
+    """Counts each storage from the first operator that uses it until it is freed."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ def planned_and_measured(
 
 
 def write_model(family: str, folder: Path, dtype: torch.dtype) -> None:
-    """A decoder of 8 layers of width 256. The real families keep their vocabulary of 152,000 tokens."""
+    """Write a random model with 8 layers of width 256. The real families keep their vocabulary of 152,000 tokens."""
     if family in ("qwen2-audio", "llama"):
         write_random_model("tiny", folder, torch.device("cpu"), dtype)  # for its processor
     else:
@@ -171,6 +171,7 @@ def _varied(completion: str, row: dict[str, Any]) -> float:
 
 
 def main() -> None:
+    """Print the table of planned and tracked peaks."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"Default: all of {', '.join(WORKLOADS)}")
     parser.add_argument("--device", default="auto")

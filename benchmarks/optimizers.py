@@ -10,7 +10,6 @@ from typing import Any
 from unittest import mock
 
 import lightrft
-from lightrft.data.sources.files import read_rows
 from lightrft.training.optimizer import Optimizer
 
 MODES = {
@@ -23,7 +22,7 @@ STEPS, ROWS_PER_STEP, HELD_OUT = 20, 2, 16
 
 def shortest_rows(file: Path) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
     """The rows to train on, and others to evaluate on."""
-    rows = [{"prompt": row["question"], "completion": row["answer"]} for row in read_rows(file)]
+    rows = [{"prompt": row["question"], "completion": row["answer"]} for row in lightrft.read_rows(file)]
     rows.sort(key=lambda row: len(row["prompt"] + row["completion"]))
     return rows[HELD_OUT : HELD_OUT + STEPS * ROWS_PER_STEP], rows[:HELD_OUT]
 
@@ -44,10 +43,11 @@ def measure(model: str, file: Path, overrides: list[str]) -> tuple[list[dict[str
         train = {"steps": STEPS, "lr": 2e-5, "save_every": None, "micro_batch_tokens": 512}
         settings = {"model": {"path": model}, "rollout": {"prompts": ROWS_PER_STEP}, "train": train, "output": output}
         run = lightrft.sft(lightrft.Config.load(settings, overrides), rows, eval_dataset=held_out)
-        return read_rows(run / "metrics.jsonl"), median(seconds)
+        return lightrft.read_rows(run / "metrics.jsonl"), median(seconds)
 
 
 def main() -> None:
+    """Train in each mode, and print the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="a file of GSM8K, with `question` and `answer`")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
@@ -55,13 +55,13 @@ def main() -> None:
     args = parser.parse_args()
     table = ["| mode | loss, first 5 steps | last 5 | largest gap to adamw | held-out loss | CPU s an update |"]
     table.append("|---" * 6 + "|")
-    plain: list[float] = []
+    baseline: list[float] = []
     for name, keys in MODES.items():
         metrics, seconds = measure(args.model, args.gsm8k, [*args.overrides, *keys])
         gc.collect()  # the run's model and optimiser
         losses = [line["loss"] for line in metrics if "loss" in line]
-        plain = plain or losses
-        gap = max(abs(loss - expected) for loss, expected in zip(losses, plain, strict=True))
+        baseline = baseline or losses
+        gap = max(abs(loss - expected) for loss, expected in zip(losses, baseline, strict=True))
         before, *_, after = (line["eval/loss"] for line in metrics if "eval/loss" in line)
         figures = f"{fmean(losses[:5]):.4f} | {fmean(losses[-5:]):.4f} | {gap:.4f} | {before:.4f} to {after:.4f}"
         table.append(f"| {name} | {figures} | {seconds:.2f} |")

@@ -17,7 +17,9 @@ GPU = torch.cuda.is_available()
 LORA_TARGETS = r".*(language|text)_model.*\.(q|k|v|o|gate|up|down)_proj"
 
 
-class Clock(transformers.TrainerCallback):
+class StepTimer(transformers.TrainerCallback):
+    """A trainer callback that records when each step ends, and what is logged."""
+
     marks: list[float] = []  # noqa: RUF012 (ms-swift makes the instance)
     logs: list[dict[str, Any]] = []  # noqa: RUF012
 
@@ -25,6 +27,7 @@ class Clock(transformers.TrainerCallback):
         pass
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        """Record the time, once the GPU has finished."""
         if GPU:
             torch.cuda.synchronize()
         self.marks.append(time.perf_counter())
@@ -32,14 +35,17 @@ class Clock(transformers.TrainerCallback):
     on_train_begin = on_step_end
 
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        """Keep the trainer's metrics."""
         self.logs.append(logs)
 
 
 def reward(completions: list[Any], **_: Any) -> list[float]:
+    """The same reward as in workloads.py, for a batch."""
     return [float(sum(map(ord, str(completion))) % 100) for completion in completions]
 
 
 def shared_arguments(job: dict[str, Any], micro_batch: int) -> dict[str, Any]:
+    """The training arguments that TRL and ms-swift have in common."""
     return {
         "output_dir": job["output"],
         "per_device_train_batch_size": micro_batch,
@@ -62,6 +68,7 @@ def shared_arguments(job: dict[str, Any], micro_batch: int) -> dict[str, Any]:
 
 
 def run_trl(job: dict[str, Any], micro_batch: int) -> None:
+    """Train with TRL's `GRPOTrainer` on the job's images."""
     import datasets
     import peft
     import trl
@@ -76,11 +83,12 @@ def run_trl(job: dict[str, Any], micro_batch: int) -> None:
     )
     lora = peft.LoraConfig(r=16, target_modules=LORA_TARGETS)
     trl.GRPOTrainer(
-        model, reward, settings, data, processing_class=processor, peft_config=lora, callbacks=[Clock()]
+        model, reward, settings, data, processing_class=processor, peft_config=lora, callbacks=[StepTimer()]
     ).train()
 
 
 def run_swift(job: dict[str, Any], micro_batch: int) -> None:
+    """Train with ms-swift's GRPO on the job's clips."""
     from swift import RLHFArguments, rlhf_main
     from swift.callbacks import callbacks_map
     from swift.rewards import ORM, orms
@@ -88,17 +96,18 @@ def run_swift(job: dict[str, Any], micro_batch: int) -> None:
 
     # It leaves the placeholder for the model to expand, which fails in `generate` on transformers 5.
     tag, expanded = Qwen2AudioTemplate.replace_tag, "<|AUDIO|>" * job["clip_tokens"]
-    Qwen2AudioTemplate.replace_tag = lambda *given: [own.replace("<|AUDIO|>", expanded) for own in tag(*given)]
+    Qwen2AudioTemplate.replace_tag = lambda *args: [text.replace("<|AUDIO|>", expanded) for text in tag(*args)]
 
     class Varied(ORM):
         __call__ = staticmethod(reward)
 
-    orms["varied"], callbacks_map["clock"] = Varied, Clock
+    orms["varied"], callbacks_map["clock"] = Varied, StepTimer
     rows = [
         {"messages": [{"role": "user", "content": f"<audio>{row['prompt']}"}], "audios": [row["audio"]]}
         for row in job["rows"]
     ]
-    (data := Path(job["output"]).with_suffix(".jsonl")).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = Path(job["output"]).with_suffix(".jsonl")
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = RLHFArguments(
         **shared_arguments(job, micro_batch),
         rlhf_type="grpo",
@@ -121,13 +130,14 @@ def run_swift(job: dict[str, Any], micro_batch: int) -> None:
 
 
 def main() -> None:
+    """Run one peer, and write its step times and completion lengths."""
     peer, file, micro_batch = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
     {"trl": run_trl, "swift": run_swift}[peer](json.loads(file.read_text()), micro_batch)
     package = {"trl": "trl", "swift": "ms-swift"}[peer]
     result = {
         "name": f"{package} {version(package)} on transformers {transformers.__version__}",
-        "seconds": [later - earlier for earlier, later in zip(Clock.marks, Clock.marks[1:], strict=False)],
-        "lengths": [log["completions/mean_length"] for log in Clock.logs if "completions/mean_length" in log],
+        "seconds": [later - earlier for earlier, later in zip(StepTimer.marks, StepTimer.marks[1:], strict=False)],
+        "lengths": [log["completions/mean_length"] for log in StepTimer.logs if "completions/mean_length" in log],
     }
     file.with_suffix(".result.json").write_text(json.dumps(result))
 

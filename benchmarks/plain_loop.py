@@ -1,4 +1,4 @@
-"""The baseline: a GRPO step as it is usually written on stock transformers and peft, one row for each sample.
+"""The baseline: a GRPO step as it is usually written on Hugging Face transformers and peft, one row for each sample.
 
 It is given what costs no code: one processor call for each prompt, logits only at completion tokens, micro-batches
 sorted by length and cut to their longest, a fused optimiser, and with LoRA the reference as the adapter switched off.
@@ -23,6 +23,8 @@ from lightrft.training.stopwatch import Stopwatch
 
 
 class PlainLoop:
+    """A GRPO trainer that uses `generate` and one padded row for each sample."""
+
     def __init__(self, config: Config) -> None:
         self.config, self.family = config, load_family(config.model)
         self.device, dtype = choose_hardware(config.model)
@@ -31,12 +33,12 @@ class PlainLoop:
         if not config.model.lora:
             self.reference = deepcopy(self.model)
         select_trainable(self.family, self.model, config.model, 0)
-        self.adapters = [own for own in self.model.modules() if isinstance(own, peft.tuners.lora.LoraLayer)]
+        self.adapters = [layer for layer in self.model.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, lr=config.train.lr, fused=True)
 
     def step(self, rows: list[dict[str, Any]], micro_batch: int, lengths: list[int]) -> dict[str, float]:
-        """The seconds of each phase. Its completions have `lengths`, as ours had."""
+        """Run a step, and return the seconds of each phase. Its completions have `lengths`, as LightRFT's had."""
         timed, ends = Stopwatch(self.device), torch.tensor(lengths, device=self.device)
         with timed("data"):
             inputs = self._inputs(rows)
@@ -50,18 +52,18 @@ class PlainLoop:
             texts = self.family.tokenizer.batch_decode(ids[:, start:])
             rewards = torch.tensor([reward(text, {}) for text in texts], device=self.device).view(len(rows), -1)
             advantages = ((rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)).view(-1, 1)
-        parts = [(own, int(ends[own].max())) for own in ends.argsort().split(micro_batch)]
+        micro_batches = [(indices, int(ends[indices].max())) for indices in ends.argsort().split(micro_batch)]
         with timed("reference"), torch.no_grad():
             self._switch_adapters(False)
-            references = [self._logprobs(self.reference, inputs, start, *part) for part in parts]
+            references = [self._logprobs(self.reference, inputs, start, *part) for part in micro_batches]
             self._switch_adapters(True)
         with timed("update"):
-            for (own, count), reference in zip(parts, references, strict=True):
-                logprobs = self._logprobs(self.model, inputs, start, own, count)
+            for (indices, count), reference in zip(micro_batches, references, strict=True):
+                logprobs = self._logprobs(self.model, inputs, start, indices, count)
                 gap, ratio = reference - logprobs, (logprobs - logprobs.detach()).exp()
-                losses = resolve(self.config).kl_coef * (gap.exp() - gap - 1) - ratio * advantages[own]
-                is_token = torch.arange(count, device=self.device) < ends[own, None]
-                (((losses * is_token).sum(1) / ends[own]).sum() / len(ids)).backward()
+                losses = resolve(self.config).kl_coef * (gap.exp() - gap - 1) - ratio * advantages[indices]
+                is_token = torch.arange(count, device=self.device) < ends[indices, None]
+                (((losses * is_token).sum(1) / ends[indices]).sum() / len(ids)).backward()
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -73,17 +75,16 @@ class PlainLoop:
 
     def _inputs(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
         processor, parts = self.family.processor, [[{"type": "text", "text": row["prompt"]}] for row in rows]
-        texts = [self.family.render([{"role": "user", "content": [{"type": "audio"}, *own]}]) for own in parts]
+        texts = [self.family.render([{"role": "user", "content": [{"type": "audio"}, *part]}]) for part in parts]
         clips = [soundfile.read(row["audio"], dtype="float32")[0] for row in rows]
         batch = processor(text=texts, audio=clips, sampling_rate=16_000, return_tensors="pt")
-        return {
-            name: own.to(self.device).repeat_interleave(self.config.rollout.samples, 0) for name, own in batch.items()
-        }
+        samples = self.config.rollout.samples
+        return {name: tensor.to(self.device).repeat_interleave(samples, 0) for name, tensor in batch.items()}
 
     def _logprobs(self, model: Any, inputs: dict[str, Tensor], start: int, rows: Tensor, count: int) -> Tensor:
-        own = {name: value[rows] for name, value in inputs.items()}
-        own |= {name: own[name][:, : start + count] for name in own if name in ("input_ids", "attention_mask")}
+        batch = {name: tensor[rows] for name, tensor in inputs.items()}
+        batch |= {name: batch[name][:, : start + count] for name in ("input_ids", "attention_mask")}
         head = model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, hidden: hidden[0][:, -count - 1 : -1]):
-            logprobs: Tensor = model(**own, use_cache=False).logits.float().log_softmax(-1)
-        return logprobs.gather(-1, own["input_ids"][:, start:, None])[..., 0]
+            logprobs: Tensor = model(**batch, use_cache=False).logits.float().log_softmax(-1)
+        return logprobs.gather(-1, batch["input_ids"][:, start:, None])[..., 0]

@@ -26,7 +26,7 @@ _HEAD = "language_model.lm_head.weight"
 
 
 def write_random_7b(sources: list[Path], folder: Path) -> None:
-    """`sources` together hold the model's small files, with `model.safetensors.index.json`."""
+    """Write the model. `sources` together hold its small files, with `model.safetensors.index.json`."""
     folder.mkdir(parents=True)
     for file in (file for source in sources for file in source.iterdir() if file.suffix in (".json", ".txt")):
         shutil.copyfile(file, folder / file.name)

@@ -40,7 +40,7 @@ def stop_ids(shape: str, mean_length: int | None) -> list[int]:
 def write_random_model(
     shape: str, folder: Path, device: torch.device, dtype: torch.dtype, mean_length: int | None = None
 ) -> None:
-    """Its tokenizer gives one token for each word. With `mean_length`, one in that many of them is a stop token."""
+    """Write a Qwen2-Audio with one token for each word. With `mean_length`, one word in that many is a stop token."""
     encoder, decoder = sizes_of(shape)
     words = _SPECIAL + [f"w{number}" for number in range(decoder["vocab_size"] - len(_SPECIAL))]
     backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="w0"))
@@ -62,7 +62,7 @@ def write_random_model(
 
 
 def write_random_copy(family: Family, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-    """A real model's config and processor. Its weights are not downloaded."""
+    """Write a real model's config and processor with random weights, so that its own are not downloaded."""
     family.processor.save_pretrained(folder)
     torch.manual_seed(0)
     with device:

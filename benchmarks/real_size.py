@@ -20,7 +20,7 @@ import transformers
 from random_7b import write_random_7b
 from safetensors.torch import load_file
 
-from lightrft.data.sources.files import write_rows
+from lightrft import write_rows
 from lightrft.utils.run_files import read_environment, read_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -59,7 +59,7 @@ def launch(overrides: list[str], run: Path) -> dict[str, float]:
 
 
 def load_with_peft(model: Path, run: Path) -> str:
-    """Require that stock PEFT ends up with every tensor of the checkpoint, and that training moved them."""
+    """Require that unmodified PEFT ends up with every tensor of the checkpoint, and that training moved them."""
     base = transformers.Qwen2AudioForConditionalGeneration.from_pretrained(model, dtype=torch.bfloat16)
     loaded = peft.PeftModel.from_pretrained(base, run / "adapter")
     theirs = {name: weight for name, weight in loaded.named_parameters() if ".lora_" in name}

@@ -39,8 +39,8 @@ ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def sums(count: int, seed: int) -> list[dict[str, Any]]:
     """Additions of two numbers under 50."""
-    dice = random.Random(seed)
-    pairs = [(dice.randrange(50), dice.randrange(50)) for _ in range(count)]
+    rng = random.Random(seed)
+    pairs = [(rng.randrange(50), rng.randrange(50)) for _ in range(count)]
     return [{"prompt": f"What is {a} + {b}? Give only the number.", "answer": str(a + b)} for a, b in pairs]
 
 
@@ -50,21 +50,21 @@ def reward(completion: str, row: dict[str, Any]) -> float:
 
 
 def logprobs(policy: Policy, groups: list[Group]) -> Tensor:
-    """[tokens]"""
+    """The log-probs of the groups' completions, [tokens]."""
     return torch.cat([policy([group]).logprobs for group in groups])
 
 
 @torch.no_grad()
 def compare_routes(config: lightrft.Config, checkpoint: Path, groups: list[Group], before: Tensor) -> str:
-    """One line of the table."""
+    """Compare each way of rounding with the exact update, as one line of the table."""
     trained = Policy(load_family(config.model))
     load_checkpoint(trained, checkpoint)
     exact, scores = logprobs(trained, groups) - before, {}
-    plain = Policy(load_family(ModelConfig(path=config.model.path, device="cpu")))
+    rounded = Policy(load_family(ModelConfig(path=config.model.path, device="cpu")))
     for route, rounding in ROUNDINGS.items():
         for name, (weight, adapter) in changed_weights(trained):
-            plain.model.get_parameter(name).data = rounding(merged(weight, adapter, torch.float32)).float()
-        scores[route] = logprobs(plain, groups) - before
+            rounded.model.get_parameter(name).data = rounding(merged(weight, adapter, torch.float32)).float()
+        scores[route] = logprobs(rounded, groups) - before
     if config.model.lora:
         for weight in trained.parameters():
             weight.data = round_unbiased(weight.data, torch.bfloat16).float()

@@ -23,20 +23,20 @@ _EVERY = 8
 _STEP = Optimizer.step
 
 
-def _each_fed(micro_batch: list[Group]) -> tuple[list[Group], list[int]]:
-    places, at = [], 0
+def _lay_out_without_merging(micro_batch: list[Group]) -> tuple[list[Group], list[int]]:
+    indices, offset = [], 0
     for group in micro_batch:
-        at += len(group.prompt.token_ids)
-        prompt_end = at - 1
-        for size in (len(fed_tokens(own)) for own in group.completions):
-            places += [prompt_end, *range(at, at + size)]
-            at += size
-    return micro_batch, places
+        offset += len(group.prompt.token_ids)
+        prompt_end = offset - 1
+        for size in (len(fed_tokens(completion)) for completion in group.completions):
+            indices += [prompt_end, *range(offset, offset + size)]
+            offset += size
+    return micro_batch, indices
 
 
 WITHOUT: dict[str, list[Any]] = {
     "with all three": [],
-    "scoring equal completions apart": [mock.patch("lightrft.models.network.lay_out", _each_fed)],
+    "scoring equal completions apart": [mock.patch("lightrft.models.network.lay_out", _lay_out_without_merging)],
     "training flat groups": [mock.patch.object(Algorithm, "needs_advantage", False)],
     "an old-policy pass before every update": [mock.patch.object(Algorithm, "needs_old", True)],
 }
@@ -64,15 +64,17 @@ def compared(seconds: dict[str, float]) -> Iterator[None]:
 
 
 def main() -> None:
+    """Train the four-digit Dr. GRPO run, and print the time without each shortcut."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", type=Path, help="a folder of the Free Spoken Digit Dataset")
     parser.add_argument("--out", type=Path, default=Path("runs/savings"))
     args = parser.parse_args()
     prepare(args.recordings, args.out, validate=False)
-    with compared(seconds := defaultdict[str, float](float)):
+    seconds = defaultdict[str, float](float)
+    with compared(seconds):
         learn("dr_grpo", args.out, ["eval.every=null"])
-    for name, own in seconds.items():
-        print(f"{name}: {own:.1f} CPU s, {own / seconds['with all three']:.2f} times")
+    for name, total in seconds.items():
+        print(f"{name}: {total:.1f} CPU s, {total / seconds['with all three']:.2f} times")
 
 
 if __name__ == "__main__":

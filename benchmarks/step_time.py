@@ -19,7 +19,6 @@ from workloads import WORKLOADS, Workload, fresh_rows, reward
 
 import lightrft
 from lightrft.config.presets import resolve
-from lightrft.data.sources.files import read_rows
 from lightrft.models.families import load_family
 from lightrft.models.families.mel import token_count
 from lightrft.models.hardware import choose_hardware
@@ -30,7 +29,7 @@ _NO_REPORTING = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1", "USE_HF
 
 
 def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) -> lightrft.Config:
-    """The config of our run, with its model written."""
+    """Write the workload's model, and return the config of LightRFT's run."""
     processor = {"do_image_splitting": False} if workload.one_tile else {}
     model = {"path": workload.model, "lora": {"rank": 16} if workload.lora else None, "processor": processor}
     rollout = {"prompts": workload.prompts, "samples": 8, "max_new_tokens": workload.new_tokens}
@@ -49,9 +48,9 @@ def prepare(workload: Workload, folder: Path, steps: int, overrides: list[str]) 
 def time_lightrft(config: lightrft.Config, rows: Rows) -> tuple[dict[str, Any], list[int]]:
     """The metrics of the median step, after one to warm up, and the length of each of its completions."""
     run = lightrft.train(config, rows, [reward])
-    steps = sorted(read_rows(run / "metrics.jsonl")[1:], key=lambda step: step["seconds"])
+    steps = sorted(lightrft.read_rows(run / "metrics.jsonl")[1:], key=lambda step: step["seconds"])
     median = steps[len(steps) // 2]
-    groups = [group for group in read_rows(run / "samples.jsonl") if group["step"] == median["step"]]
+    groups = [group for group in lightrft.read_rows(run / "samples.jsonl") if group["step"] == median["step"]]
     lengths = [len(completion["token_ids"]) for group in groups for completion in group["completions"]]
     phases = ", ".join(f"{phase} {median[f'seconds/{phase}']:.2f}" for phase in PHASES)
     print(f"LightRFT: {median['seconds']:.2f} s ({phases}), of {steps[0]['seconds']:.2f} to {steps[-1]['seconds']:.2f}")
@@ -71,14 +70,14 @@ def profile(config: lightrft.Config, rows: Rows) -> None:
 
         config.train.steps = 3
         lightrft.train(config, rows, [marking])
-    own = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
-    operators = sorted(((getattr(event, own), event.key) for event in profiler.key_averages()), reverse=True)
+    attribute = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
+    operators = sorted(((getattr(event, attribute), event.key) for event in profiler.key_averages()), reverse=True)
     for microseconds, name in operators[:12]:
         print(f"{microseconds / 1e6:7.2f} s {microseconds / sum(time for time, _ in operators):4.0%}  {name}")
 
 
 def time_plain(config: lightrft.Config, rows: Rows, micro_batches: tuple[int, ...], lengths: list[int]) -> float:
-    """The sum of each phase's best time, over one step for each micro-batch size."""
+    """Time the plain loop: the sum of each phase's best time, over one step for each micro-batch size."""
     loop, steps, size = PlainLoop(config), [], config.rollout.prompts
     if loop.device.type == "cuda":
         loop.step(rows[:size], micro_batches[0], [min(length, 16) for length in lengths])  # its kernels load
@@ -86,12 +85,13 @@ def time_plain(config: lightrft.Config, rows: Rows, micro_batches: tuple[int, ..
         steps.append(loop.step(rows[number * size : (number + 1) * size], micro_batch, lengths))
         print(f"plain loop, micro-batch {micro_batch}: {sum(steps[-1].values()):.2f} s", flush=True)
     best = {phase: min(step[f"seconds/{phase}"] for step in steps) for phase in PHASES}
-    print(f"plain loop: {sum(best.values()):.2f} s ({', '.join(f'{name} {own:.2f}' for name, own in best.items())})")
+    phases = ", ".join(f"{phase} {seconds:.2f}" for phase, seconds in best.items())
+    print(f"plain loop: {sum(best.values()):.2f} s ({phases})")
     return sum(best.values())
 
 
 def time_peer(config: lightrft.Config, rows: Rows, workload: Workload, python: str, folder: Path) -> float:
-    """Its fastest step, of two for each micro-batch size."""
+    """Time TRL or ms-swift: its fastest step, of two for each micro-batch size."""
     if (config.model.lora and config.model.lora.rank, config.rollout.samples, config.model.dtype) != (16, 8, "auto"):
         sys.exit("The peers run with LoRA of rank 16, groups of 8 and the usual dtype, so the work would differ.")
     job: dict[str, Any] = {
@@ -102,7 +102,8 @@ def time_peer(config: lightrft.Config, rows: Rows, workload: Workload, python: s
     job |= {"rows": rows, "prompts": config.rollout.prompts, "new_tokens": config.rollout.max_new_tokens, "steps": 2}
     job |= {"kl": resolve(config).kl_coef, "lr": config.train.lr, "banned": load_family(config.model).banned_ids}
     job |= {"clip_tokens": token_count(int(100 * workload.seconds))}
-    (file := folder / "job.json").write_text(json.dumps(job))
+    file = folder / "job.json"
+    file.write_text(json.dumps(job))
     seconds = []
     for micro_batch in workload.micro_batches:
         command = [python, str(Path(__file__).with_name("peers.py")), workload.baseline, str(file), str(micro_batch)]
@@ -111,12 +112,13 @@ def time_peer(config: lightrft.Config, rows: Rows, workload: Workload, python: s
             sys.exit(f"{workload.baseline} failed:\n{done.stderr[-4000:]}")
         result = json.loads(file.with_suffix(".result.json").read_text())
         seconds += result["seconds"]
-        shown, length = " and ".join(f"{own:.2f}" for own in result["seconds"]), statistics.fmean(result["lengths"])
+        shown, length = " and ".join(f"{step:.2f}" for step in result["seconds"]), statistics.fmean(result["lengths"])
         print(f"{result['name']}, micro-batch {micro_batch}: {shown} s, completions of {length:.1f}", flush=True)
     return float(min(seconds))
 
 
 def main() -> None:
+    """Time one workload in LightRFT and in its baseline, and print the ratio."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="of our config; model.path may be a shape")
@@ -136,7 +138,8 @@ def main() -> None:
         torch.cuda.set_per_process_memory_fraction(args.gpu_gib * 2**30 / torch.cuda.mem_get_info()[1])
 
     with tempfile.TemporaryDirectory() as name:
-        config = prepare(workload, folder := Path(name), args.steps, args.overrides)
+        folder = Path(name)
+        config = prepare(workload, folder, args.steps, args.overrides)
         rows = fresh_rows(workload, config.rollout.prompts * max(args.steps, len(workload.micro_batches)), folder)
         if args.profile:
             return profile(config, rows)

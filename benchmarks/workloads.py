@@ -11,6 +11,8 @@ from PIL import Image
 
 @dataclass(frozen=True)
 class Workload:
+    """A model, the shape of its step, and the baseline to compare with."""
+
     model: str  # a shape of `random_model`, or a hub name
     baseline: str  # plain, trl or swift
     prompts: int
@@ -44,22 +46,23 @@ _QUESTION = "Describe this picture in great detail, in three long paragraphs: it
 
 
 def fresh_rows(workload: Workload, count: int, folder: Path) -> list[dict[str, Any]]:
+    """Write a new random clip or image for each row, so that no cache helps."""
     random, rows = np.random.default_rng(0), []
     for number in range(count):
         if workload.seconds:
             noise = 0.1 * random.standard_normal(int(16_000 * workload.seconds))
-            soundfile.write(clip := folder / f"{number}.wav", noise, 16_000)
+            clip = folder / f"{number}.wav"
+            soundfile.write(clip, noise, 16_000)
             # Three digits each, so that a real tokenizer too gives all prompts one length.
             words = " ".join(f"w{word}" for word in random.integers(100, 1000, size=workload.words))
             rows.append({"prompt": words, "audio": str(clip)})
         else:
-            Image.fromarray(random.integers(256, size=(448, 448, 3), dtype=np.uint8)).save(
-                picture := folder / f"{number}.png"
-            )
+            picture = folder / f"{number}.png"
+            Image.fromarray(random.integers(256, size=(448, 448, 3), dtype=np.uint8)).save(picture)
             rows.append({"prompt": _QUESTION, "image": str(picture)})
     return rows
 
 
 def reward(completion: str, row: dict[str, Any]) -> float:
-    """It differs within nearly every group, so that no work can be skipped."""
+    """A reward that differs within nearly every group, so that no work can be skipped."""
     return float(sum(map(ord, completion)) % 100)

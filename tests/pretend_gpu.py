@@ -40,13 +40,13 @@ def _place(tensor, on_gpu):
 
 
 def _tensors(values):
-    found = []
+    tensors = []
     for value in values:
         if isinstance(value, Tensor):
-            found.append(value)
+            tensors.append(value)
         elif isinstance(value, list | tuple):
-            found += _tensors(value)
-    return found
+            tensors += _tensors(value)
+    return tensors
 
 
 def _names_gpu(device):

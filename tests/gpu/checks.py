@@ -26,6 +26,7 @@ from stand_ins import rows_for, write_stand_in
 import lightrft
 from lightrft.config.model import ModelConfig
 from lightrft.models.hardware import choose_hardware
+from lightrft.types import completions_of
 
 # By dtype: the bounds on the mean error of a log-prob, and on the relative error of the gradient.
 BOUNDS = {"bfloat16": (0.05, 0.1), "float32": (1e-3, 1e-2)}
@@ -60,7 +61,7 @@ def host_bytes():
 
 
 def hardware(device, folder):
-    """The first finding names the device."""
+    """The first result names the device."""
     chosen, _ = choose_hardware(ModelConfig(path="unused", device=device))
     if chosen.type == "cuda":
         gpu, (free, total) = torch.cuda.get_device_properties(0), torch.cuda.mem_get_info()
@@ -75,25 +76,25 @@ def hardware(device, folder):
     assert float(torch.ones(2, device=chosen).sum()) == 2  # a build without this GPU's kernels fails here
 
 
-def errors_against(stock, policy, rows):
+def errors_against(oracle, policy, rows):
     """The mean errors of the sampler's and the trainer's log-probs, and the relative error of the gradient."""
     groups = sample(policy, prompts_for(policy.family, rows), max_new_tokens=24)
-    expected = torch.cat([logprobs for group in groups for logprobs in stock.logprobs(group)])
-    sampled = torch.tensor([value for group in groups for one in group.completions for value in one.logprobs])
+    expected = torch.cat([logprobs for group in groups for logprobs in oracle.logprobs(group)])
+    sampled = torch.tensor([value for completion in completions_of(groups) for value in completion.logprobs])
     scored = policy(groups).logprobs
     scored.sum().backward()
     expected.sum().backward()
-    found, wanted = gradients(policy.model), gradients(stock.model)
-    assert found.keys() == wanted.keys()
+    actual, reference = gradients(policy.model), gradients(oracle.model)
+    assert actual.keys() == reference.keys()
     errors = [(values.detach().cpu() - expected.detach()).abs().mean().item() for values in (sampled, scored)]
-    return *errors, _distance(found, wanted) / _distance(wanted, dict.fromkeys(wanted, 0))
+    return *errors, _distance(actual, reference) / _distance(reference, dict.fromkeys(reference, 0))
 
 
 def _distance(first, second):
     return sum((tensor.cpu().float() - second[name]).square().sum().item() for name, tensor in first.items()) ** 0.5
 
 
-def _judge(label, errors, dtype):
+def _require_within_bounds(label, errors, dtype):
     (sampler, trainer, gradient), (logprob_bound, gradient_bound) = errors, BOUNDS[dtype]
     yield f"{label}: log-probs off by {sampler:.2g} (sampler) and {trainer:.2g} (trainer), gradient by {gradient:.1%}"
     assert sampler < logprob_bound and trainer < logprob_bound, f"a log-prob may be off by {logprob_bound} on average"
@@ -107,7 +108,8 @@ def equality(device, folder, family):
     parts = ["language"] if family == "text" else ["encoder", "projector", "language"]
     for label, checkpointing, settings in (("all weights", False, {"train": parts}), ("LoRA", True, {"lora": {}})):
         policy = nudge(make_policy(model, checkpointing, device=device, dtype=dtype, **settings), 0.02)
-        yield from _judge(f"{dtype}, {label}", errors_against(HFOracle(policy), policy, rows_for(family)), dtype)
+        errors = errors_against(HFOracle(policy), policy, rows_for(family))
+        yield from _require_within_bounds(f"{dtype}, {label}", errors, dtype)
 
 
 def nf4(device, folder):
@@ -118,12 +120,12 @@ def nf4(device, folder):
     _prepare_small_check(device)
     model, dtype = write_stand_in("Qwen2-Audio", folder / "model"), dtype_for(device)
     policy = nudge(make_policy(model, device=device, dtype=dtype, lora={}, quantize="nf4"), 0.02)
-    stock, weights = HFOracle(make_policy(model, lora={})), dict(policy.model.named_parameters())
+    oracle, weights = HFOracle(make_policy(model, lora={})), dict(policy.model.named_parameters())
     quantized = [name for name, weight in weights.items() if isinstance(weight, bnb.nn.Params4bit)]
     assert quantized
     weights |= {name: bnb.functional.dequantize_4bit(weights[name], weights[name].quant_state) for name in quantized}
-    stock.model.load_state_dict(weights)
-    yield from _judge(dtype, errors_against(stock, policy, audio_rows(3)), dtype)
+    oracle.model.load_state_dict(weights)
+    yield from _require_within_bounds(dtype, errors_against(oracle, policy, audio_rows(3)), dtype)
 
 
 def learning(device, folder):

@@ -52,7 +52,7 @@ class Check:
     # Filled in as it runs:
     status: str = "not run"
     took: float = 0
-    findings: list[str] = field(default_factory=list)
+    results: list[str] = field(default_factory=list)
     tail: str = ""
 
 
@@ -63,12 +63,12 @@ def _child(check, device, folder):
     os.dup2(output, 2)
     sys.stdout = sys.stderr = open(output, "w", buffering=1, errors="replace")  # noqa: SIM115  (open to the end)
     module, name = check.function.split(":")
-    with (folder / "findings").open("a", buffering=1) as findings:
+    with (folder / "results").open("a", buffering=1) as results:
         try:
-            for finding in getattr(importlib.import_module(module), name)(device, folder, *check.arguments):
-                findings.write(json.dumps(finding) + "\n")
+            for result in getattr(importlib.import_module(module), name)(device, folder, *check.arguments):
+                results.write(json.dumps(result) + "\n")
         except Skipped as reason:
-            findings.write(json.dumps(str(reason)) + "\n")
+            results.write(json.dumps(str(reason)) + "\n")
             sys.exit(_SKIPPED)
 
 
@@ -101,10 +101,10 @@ class Runner:
 
     def _start(self, check, running):
         if (left := self.deadline - time.monotonic()) <= check.needs_seconds:
-            check.status, check.findings = "skipped", [f"only {max(left, 0):.0f} s of the time limit were left"]
+            check.status, check.results = "skipped", [f"only {max(left, 0):.0f} s of the time limit were left"]
             return
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        for name in ("output", "findings"):
+        for name in ("output", "results"):
             (folder / name).touch()
         context = multiprocessing.get_context(self.start_method)
         process = context.Process(target=_child, args=(check, self.device, folder))
@@ -117,11 +117,11 @@ class Runner:
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
         process.join(5)  # one that hangs in the driver may never end
-        check.findings = [json.loads(line) for line in (folder / "findings").read_text().splitlines()]
+        check.results = [json.loads(line) for line in (folder / "results").read_text().splitlines()]
         check.status = {0: "passed", _SKIPPED: "skipped", None: "TIMED OUT"}.get(code, "FAILED")
         if code and code < 0:
             cause = ", perhaps for lack of host memory" if code == -signal.SIGKILL else ""
-            check.findings.append(f"ended by signal {-code}{cause}")
+            check.results.append(f"ended by signal {-code}{cause}")
         if check.status.isupper():
             lines = (folder / "output").read_text(errors="replace").splitlines()[-_TAIL_LINES:]
             check.tail = "\n".join(lines) or "It printed nothing."
@@ -158,8 +158,8 @@ def render(checks, device, seconds, scratch):
         lines += ["**This is the miniature on a CPU. It says nothing about a GPU.**", ""]
     lines += [describe_software(), "", "| check | result | seconds | measured |", "|---|---|---|---|"]
     for check in checks:
-        findings = re.sub(r"([|<`*\\\[])", r"\\\1", anonymous("; ".join(check.findings), scratch)).replace("\n", " ")
-        lines.append(f"| {check.title} | {check.status} | {check.took:.0f} | {findings} |")
+        results = re.sub(r"([|<`*\\\[])", r"\\\1", anonymous("; ".join(check.results), scratch)).replace("\n", " ")
+        lines.append(f"| {check.title} | {check.status} | {check.took:.0f} | {results} |")
     for check in checks:
         if check.tail:
             tail = anonymous(check.tail, scratch).splitlines()
@@ -212,7 +212,7 @@ def run_checks(runner, device):
     runner.run([hardware := Check("Hardware", "checks:hardware")])
     if hardware.status != "passed":
         return
-    runner.device = "cpu" if hardware.findings[0].startswith("CPU") else "cuda"
+    runner.device = "cpu" if hardware.results[0].startswith("CPU") else "cuda"
     if runner.device == "cpu" and sys.platform == "linux":
         # Imports take longer than a miniature check. On a GPU they may start CUDA, which does not survive a fork.
         for module in _PRELOADED:

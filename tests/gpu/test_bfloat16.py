@@ -10,7 +10,7 @@ DEVICE = os.environ.get("LIGHTRFT_TEST_DEVICE", "cuda")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_samples_scores_and_gradients_are_near_stock_float32(tmp_path, family):
+def test_samples_scores_and_gradients_are_near_transformers_in_float32(tmp_path, family):
     assert list(checks.equality(DEVICE, tmp_path, family))
 
 

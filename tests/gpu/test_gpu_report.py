@@ -61,12 +61,12 @@ def test_no_failure_stops_the_rest_and_the_report_names_nobody(runner, tmp_path)
     assert [check.status for check in planned] == ["FAILED", "FAILED", "skipped", "TIMED OUT", "passed"]
     text = runner.out.read_text()
     assert "2 failed, 1 skipped, 1 timed out, 1 passed" in text
-    for finding in (r"so far \| so good", f"ended by signal {signal.SIGKILL}", "no such library", "7 on auto"):
-        assert finding in text
+    for result in (r"so far \| so good", f"ended by signal {signal.SIGKILL}", "no such library", "7 on auto"):
+        assert result in text
     assert "\n    ```\n    <img src=x> ~/clips TMP/" in text and "\n    MemoryError: out of memory\n" in text
     assert not [private for private in (Path.home(), tmp_path, report.ROOT, sys.prefix) if str(private) in text]
     assert "pytest-of-USER" in text
-    grandchild = int(planned[3].findings[0])
+    grandchild = int(planned[3].results[0])
     assert not psutil.pid_exists(grandchild) or psutil.Process(grandchild).status() == psutil.STATUS_ZOMBIE
 
 
@@ -103,9 +103,9 @@ def test_the_step_times_run_on_the_pretend_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(step_times, "fit", lambda workload, *_: step_times.miniature(workload))
     (folder := tmp_path / "check").mkdir()
     with pretend_gpu("Tesla T4", (7, 5), 15):
-        findings = list(step_times.compare("cuda", folder, "r1-aqa"))
-    assert "cut from shape 7b and 16 prompts to fit 15 GiB" in findings[1]
-    assert [finding.split()[0] for finding in findings[2:]] == ["LightRFT", "memory", "plain"]
+        results = list(step_times.compare("cuda", folder, "r1-aqa"))
+    assert "cut from shape 7b and 16 prompts to fit 15 GiB" in results[1]
+    assert [result.split()[0] for result in results[2:]] == ["LightRFT", "memory", "plain"]
 
 
 def test_the_equality_check_passes_on_a_pretend_t4_and_fails_with_wrong_positions(tmp_path, monkeypatch):

@@ -30,7 +30,6 @@ from stand_ins import FAMILIES, rows_for, write_stand_in
 
 import lightrft
 from lightrft.config.model import ModelConfig
-from lightrft.data.sources.files import write_rows
 from lightrft.models import attention, hardware
 from lightrft.models.network import Network
 
@@ -56,18 +55,18 @@ def on_both(run):
     """What `run(device)` returns on the CPU, and on the pretend GPU."""
     expected = run("cpu")
     with pretend_gpu() as reads:
-        found = run("cuda")
+        actual = run("cuda")
     assert reads, "nothing came back from the GPU, so nothing ran on it"
-    return expected, found
+    return expected, actual
 
 
-def assert_same_run(expected, found, tolerance=1e-4):
+def assert_same_run(expected, actual, tolerance=1e-4):
     """Close, not equal: the product multiplies in another order on a CPU."""
-    for expected_line, line in zip(read_log(expected), read_log(found), strict=True):
+    for expected_line, line in zip(read_log(expected), read_log(actual), strict=True):
         untimed = {name: value for name, value in expected_line.items() if "second" not in name}
         assert {name: line[name] for name in untimed} == pytest.approx(untimed, abs=tolerance, rel=tolerance)
-    assert read_log(found)[-1]["grad_norm"] > 0
-    weights = read_weights(found / "model")
+    assert read_log(actual)[-1]["grad_norm"] > 0
+    weights = read_weights(actual / "model")
     assert weights
     torch.testing.assert_close(weights, read_weights(expected / "model"), atol=tolerance, rtol=0)
 
@@ -171,7 +170,7 @@ def test_eval_of_a_run_folder(lora_run, tmp_path):
     for number, row in enumerate(rows):
         soundfile.write(tmp_path / f"{number}.wav", row["audio"]["array"], 16_000)
         row["audio"] = f"{number}.wav"
-    write_rows(tmp_path / "test.jsonl", rows)
+    lightrft.write_rows(tmp_path / "test.jsonl", rows)
     settings = f"data.eval={tmp_path / 'test.jsonl'}", "eval={samples: 2, temperature: 1.0, max_new_tokens: 3}"
 
     def evaluate(device):
@@ -180,8 +179,8 @@ def test_eval_of_a_run_folder(lora_run, tmp_path):
         assert not run_command("eval", tmp_path / "config.yaml", "--blind")
         return {file.name: sorted(file.read_text().splitlines()) for file in (tmp_path / device).rglob("*.jsonl")}
 
-    expected, found = on_both(evaluate)
-    assert found and found == expected
+    expected, actual = on_both(evaluate)
+    assert actual and actual == expected
 
 
 def test_a_long_completion_is_scored_through_a_mask_that_holds_no_memory(audio_model, monkeypatch):

@@ -45,12 +45,18 @@ def gradient(folder, step):
     return {name: 10 * value for name, value in moments.items() if name.endswith("/exp_avg")}
 
 
+def flat_gradient(folder):
+    return torch.cat([tensor.flatten() for _, tensor in sorted(gradient(folder, 1).items())])
+
+
 def samples(folder):
-    return [(group["id"], [own["token_ids"] for own in group["completions"]]) for group in read_log(folder, "samples")]
+    groups = read_log(folder, "samples")
+    return [(group["id"], [completion["token_ids"] for completion in group["completions"]]) for group in groups]
 
 
 def assert_same_run(ours, single):
-    assert samples(ours) == samples(single) if (single / "samples.jsonl").exists() else True
+    if (single / "samples.jsonl").exists():
+        assert samples(ours) == samples(single)
     for step, tolerance in ((1, 1e-5), (2, 1e-4)):  # the second has Adam's rounding in it
         if expected := gradient(single, step):  # none before the first update that was not skipped
             torch.testing.assert_close(gradient(ours, step), expected, atol=tolerance, rtol=tolerance)
@@ -65,7 +71,7 @@ def assert_same_run(ours, single):
 def test_two_ranks_train_the_run_of_one(runs, mode, case):
     ours, single = runs / mode / case, runs / "single" / case
     assert_same_run(ours, single)
-    assert max(own.abs().max() for own in gradient(single, 2).values()) > 0.01
+    assert max(tensor.abs().max() for tensor in gradient(single, 2).values()) > 0.01
     if (single / "eval.jsonl").exists():
         assert read_log(ours, "eval") == read_log(single, "eval")
     # The export was gathered from the shards, and the checkpoint from the optimiser.
@@ -75,9 +81,9 @@ def test_two_ranks_train_the_run_of_one(runs, mode, case):
 
 @pytest.mark.parametrize("mode", [mode for mode in MODES if "bfloat16" in cases_of(mode)])
 def test_bfloat16_keeps_float32_masters(runs, mode):
-    ours, single = (runs / own / "bfloat16" for own in (mode, "single"))
-    found, expected = (torch.cat([v.flatten() for _, v in sorted(gradient(own, 1).items())]) for own in (ours, single))
-    assert (found - expected).norm() < 0.05 * expected.norm()
+    ours, single = (runs / name / "bfloat16" for name in (mode, "single"))
+    actual, expected = flat_gradient(ours), flat_gradient(single)
+    assert (actual - expected).norm() < 0.05 * expected.norm()
     masters = load_file(ours / "checkpoints/step-000002/weights.safetensors")
     # The reference has just been refreshed, so it holds the very weights that the policy computes with.
     policy = load_file(ours / "checkpoints/step-000002/reference.safetensors")
@@ -93,15 +99,15 @@ def test_two_ranks_with_offloaded_8bit_moments_train_the_run_of_one(runs):
 
 @pytest.mark.parametrize("mode", CONVERTING)
 def test_sharded_ranks_go_on_from_8bit_moments(runs, mode):
-    found, expected = (gradient(runs / name / "converted", 2) for name in (mode, "single"))
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    actual, expected = (gradient(runs / name / "converted", 2) for name in (mode, "single"))
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("mode", CONVERTING)
 def test_sharded_masters_begin_at_a_float32_adapters_exact_values(runs, mode):
-    found = load_file(runs / mode / "adapter/checkpoints/step-000001/weights.safetensors")
+    actual = load_file(runs / mode / "adapter/checkpoints/step-000001/weights.safetensors")
     expected = load_file(runs / "single/grpo, adapters alone/checkpoints/step-000002/weights.safetensors")
-    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("mode", MODES)

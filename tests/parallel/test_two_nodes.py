@@ -12,7 +12,7 @@ import pytest
 import yaml
 from helpers import ROOT, read_log, small_config
 
-from lightrft.data.sources.files import write_rows
+from lightrft import write_rows
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def launch(text_model, tmp_path):
         command = [ROOT / "examples/distributed/multi_node.sh", "train", "config.yaml", "train.parallel=fsdp"]
         for node in "01":
             with (tmp_path / f"node{node}.log").open("w") as log:
-                own = os.environ | variables | {"NODE": node}
-                started.append(subprocess.Popen(command, cwd=tmp_path, env=own, stdout=log, stderr=log))
+                environment = os.environ | variables | {"NODE": node}
+                started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=log, stderr=log))
         while f"step {step}/" not in (tmp_path / "node0.log").read_text():
             assert all(node.poll() is None for node in started[-2:]), (tmp_path / "node0.log").read_text()[-4000:]
             time.sleep(0.05)
@@ -53,8 +53,8 @@ def test_sigterm_on_one_node_saves_and_a_killed_rank_ends_the_job(launch, tmp_pa
     first, second = launch(stopped + 2)
     psutil.Process(second.pid).children()[0].kill()
     assert first.wait(120) and second.wait(120)
-    said = (tmp_path / "node0.log").read_text()
-    assert f"Resuming from step {stopped}" in said
-    assert "error: Another rank has ended" in said
+    output = (tmp_path / "node0.log").read_text()
+    assert f"Resuming from step {stopped}" in output
+    assert "error: Another rank has ended" in output
     steps = [line["step"] for line in read_log(tmp_path / "run")]
     assert steps == list(range(1, len(steps) + 1))

@@ -65,11 +65,11 @@ def flat_on_text(completion, row):
 
 def poisoned_once():
     """A loss that is NaN in the last rank's first micro-batch."""
-    met = []
+    calls = []
 
     def loss(logprobs, old, advantages, lengths):
-        is_poisoned = not met and distributed.rank() == distributed.world_size() - 1
-        met.append(True)
+        is_poisoned = not calls and distributed.rank() == distributed.world_size() - 1
+        calls.append(True)
         return -advantages * logprobs * (torch.nan if is_poisoned else 1)
 
     return {"loss": loss}
