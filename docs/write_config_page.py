@@ -19,6 +19,7 @@ working folder. `python docs/write_config_page.py` writes this page from the cod
 
 
 def page() -> str:
+    """The Markdown of config.md."""
     fields = [(key, field) for key, field in all_keys(Config) if field.description or not subsection(field)]
     defaults = ["" if field.is_required() else f"`{json.dumps(field.default)}`" for _, field in fields]
     rows = (
