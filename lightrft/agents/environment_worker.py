@@ -1,26 +1,25 @@
-"""The process that holds one environment. It is run by its path, so that it does not import torch."""
+"""The worker process that holds one environment. It is run by its path, so that it does not import torch."""
 
-import os
 import pickle
-import signal
 import sys
-import threading
-import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
 from lightrft.errors import UserError
+from lightrft.utils.processes import exit_with_parent
 from lightrft.utils.user_code import load_function
 
 _SECONDS_TO_CLOSE = 5
 
 
-def _answer(connection: Connection, held: list[Any]) -> None:
+def _serve(connection: Connection, environments: list[Any]) -> None:
     while True:
         method, argument = pickle.loads(connection.recv_bytes())
         try:
-            result = _start(held, *argument) if method == "start" else getattr(held[0], method)(argument)
+            result = (
+                _start(environments, *argument) if method == "start" else getattr(environments[0], method)(argument)
+            )
             answer = pickle.dumps((None, result))  # `send` would share a tensor's memory, which takes a common key
         except Exception as error:
             reason = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
@@ -28,31 +27,24 @@ def _answer(connection: Connection, held: list[Any]) -> None:
         connection.send_bytes(answer)
 
 
-def _start(held: list[Any], spec: str, options: dict[str, Any]) -> bool:
-    held.append(load_function(spec, "environment")(**options))
+def _start(environments: list[Any], spec: str, options: dict[str, Any]) -> bool:
+    environments.append(load_function(spec, "environment")(**options))
     for method in ("reset", "step"):
-        if not callable(getattr(held[0], method, None)):
+        if not callable(getattr(environments[0], method, None)):
             raise UserError(f"it has no method '{method}'")
     return True
 
 
-def _end_with(parent: int) -> None:
-    """Even if the environment hangs, and with whatever it has started."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    time.sleep(_SECONDS_TO_CLOSE)
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
-def main(descriptor: int, parent: int) -> None:
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    held: list[Any] = []
+def main(descriptor: int, parent_pid: int) -> None:
+    """Answer the parent's calls on the connection `descriptor` until it closes, then close the environment."""
+    exit_with_parent(parent_pid, grace_seconds=_SECONDS_TO_CLOSE)
+    environments: list[Any] = []  # one, once it has started
     try:
         with suppress(EOFError, ConnectionError):
-            _answer(Connection(descriptor), held)
+            _serve(Connection(descriptor), environments)
     finally:
-        if held and hasattr(held[0], "close"):
-            held[0].close()
+        if environments and hasattr(environments[0], "close"):
+            environments[0].close()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""An engine's server as a child process, which never outlives its parent."""
+"""Run a vLLM or SGLang server as a child process that never outlives its parent."""
 
 import contextlib
 import json
@@ -7,12 +7,12 @@ import runpy
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lightrft.utils.http import KEY_VARIABLE
+from lightrft.utils.processes import exit_with_parent
 
 SERVED_NAME = "lightrft"  # marks a server that has our hooks
 NO_REPORTING = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
@@ -25,12 +25,13 @@ _TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_", "TORCHELAS
 def running(
     engine: str, arguments: dict[str, Any], variables: dict[str, str], log: Path | None
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """The server and its workers form a process group of their own, which ends with the block."""
+    """Start a server for the length of the block. It and its workers form a process group, which is then killed."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_TORCHRUN_VARIABLES)}
+    program = f"from {__name__} import main; main({os.getpid()})"
     with log.open("ab") if log else contextlib.nullcontext() as output:
         child = subprocess.Popen(
-            [sys.executable, "-c", f"from {__name__} import main; main()", engine, *as_flags(arguments, engine)],
-            stdin=subprocess.PIPE,
+            [sys.executable, "-c", program, engine, *as_flags(arguments, engine)],
+            stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             env=LOOPBACK | inherited | NO_REPORTING | variables,
@@ -45,7 +46,7 @@ def running(
 
 
 def as_flags(arguments: dict[str, Any], engine: str) -> list[str]:
-    """The command line for arguments that have their Python names."""
+    """Turn engine arguments, by their Python names, into command-line flags."""
     flags = []
     for name, value in arguments.items():
         flag = name.replace("_", "-")
@@ -61,14 +62,9 @@ def as_flags(arguments: dict[str, Any], engine: str) -> list[str]:
     return flags
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)  # returns when the parent's end closes, even if it was killed
-    os.killpg(0, signal.SIGKILL)
-
-
-def main() -> None:
-    """In the child. The key comes by the environment, because any user can read a command line."""
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def main(parent_pid: int) -> None:
+    """Run the server, in the child. The API key comes from the environment, as any user can read a command line."""
+    exit_with_parent(parent_pid)
     engine, key = sys.argv.pop(1), os.environ.get(KEY_VARIABLE)
     sys.argv += ["--api-key", key] if key else []
     if engine == "sglang":
