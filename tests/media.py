@@ -21,8 +21,8 @@ def video(seconds, height=64, width=96, rate=10, sound=False, form="mp4", codec=
             stream.set_display_rotation(turn)
         if sound:
             track = container.add_stream("aac", 22_050, layout="mono")
-            wave = 0.2 * np.random.default_rng(0).standard_normal((1, round(seconds * 22_050)), np.float32)
-            samples = av.AudioFrame.from_ndarray(wave, "fltp", "mono")
+            waveform = 0.2 * np.random.default_rng(0).standard_normal((1, round(seconds * 22_050)), np.float32)
+            samples = av.AudioFrame.from_ndarray(waveform, "fltp", "mono")
             samples.sample_rate = 22_050
             container.mux([*track.encode(samples), *track.encode()])
         for frame in frames:

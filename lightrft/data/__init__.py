@@ -1,1 +1,1 @@
-"""Files and Python rows become checked prompts."""
+"""Data sets: rows from files or Python become validated prompts."""

@@ -1,4 +1,4 @@
-"""Which of a row's columns are ours, and the prompt that `data.template` makes of them."""
+"""Map a row's columns to the standard ones (prompt, audio, answer, ...), and fill `data.template` from them."""
 
 import ast
 import json
@@ -15,7 +15,7 @@ from lightrft.types import KINDS
 
 SPAN: tuple[Column, ...] = ("start", "end")
 # As transformers and verl name them.
-_OTHER_NAMES = {"prompt": "messages", "answer": "reward_model.ground_truth"} | {kind: f"{kind}s" for kind in KINDS}
+_ALIASES = {"prompt": "messages", "answer": "reward_model.ground_truth"} | {kind: f"{kind}s" for kind in KINDS}
 _FIELD = re.compile(r"""\{\{([^{}]*)\}\}|\{([^\W\d][^{}"']*)\}""")
 _NAMELESS_FIELD = re.compile(r"(?<!\S)\{\d*\}")
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
@@ -24,43 +24,51 @@ _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
 
 
 def named_fields(raw: Any, settings: DataConfig) -> dict[str, Any]:
-    """The user's columns, and ours beside those that go by another name."""
+    """Return a row's columns, plus each standard column that the row has under another name."""
     if not isinstance(raw, Mapping):
         raise UserError(f"a row should be an object with a 'prompt', not {type(raw).__name__}")
     renamed = settings.columns
     fields = {name: value for name, value in raw.items() if name in SPAN or renamed.get(name, "") is not None}
-    for ours, path in find_columns(tuple(raw), tuple(renamed.items())).items():
-        value = dig(raw, path)
+    for column, path in find_columns(tuple(raw), tuple(renamed.items())).items():
+        value = get_nested(raw, path)
         if value is not None or len(path) == 1:
-            fields[ours] = _as_meant(ours, value, isinstance(raw, Cells))
+            fields[column] = _parse_cell(column, value, isinstance(raw, Cells))
     return fields
 
 
 @lru_cache(maxsize=256)
 def find_columns(names: tuple[Any, ...], pairs: tuple[tuple[str, str | None], ...]) -> dict[str, tuple[str, ...]]:
-    """The keys that lead to each of our columns. Letter case and spaces around a name do not count."""
-    found, renamed = {}, dict(pairs)
-    free = tuple(name for name in names if name in get_args(Column) or name not in renamed.values())
-    for ours in (ours for ours in get_args(Column) if renamed.get(ours, "") is not None):
-        tries = (
-            [(renamed[ours], names), (ours, free)]
-            if ours in renamed
-            else [(ours, free), (_OTHER_NAMES.get(ours), free)]
-        )
-        if path := next(filter(None, (path_to(name, among) for name, among in tries if name)), None):
-            found[ours] = path
-    return found
+    """Find the keys that lead to each standard column, among a row's `names`. `pairs` is `data.columns`."""
+    paths, renamed = {}, dict(pairs)
+    unclaimed = tuple(name for name in names if name in get_args(Column) or name not in renamed.values())
+    candidates: list[tuple[str | None, tuple[Any, ...]]]  # a name, and the columns to seek it among
+    for column in get_args(Column):
+        if column not in renamed:
+            candidates = [(column, unclaimed), (_ALIASES.get(column), unclaimed)]
+        elif renamed[column] is not None:
+            candidates = [(renamed[column], names), (column, unclaimed)]
+        else:
+            continue
+        for name, among in candidates:
+            if name and (path := column_path(name, among)):
+                paths[column] = path
+                break
+    return paths
 
 
-def path_to(name: str, names: tuple[Any, ...]) -> tuple[str, ...]:
-    near = [name] if name in names else [own for own in names if str(own).strip().lower() == name.strip().lower()]
-    if len(near) > 1:
-        raise UserError(f"the columns {near} could each be '{name}'. Choose one in data.columns")
+def column_path(name: str, names: tuple[Any, ...]) -> tuple[str, ...]:
+    """Return the keys that lead to the column `name`, such as `meta.clips.0`, ignoring letter case and outer spaces."""
+    matches = (
+        [name] if name in names else [other for other in names if str(other).strip().lower() == name.strip().lower()]
+    )
+    if len(matches) > 1:
+        raise UserError(f"the columns {matches} could each be '{name}'. Choose one in data.columns")
     nested = re.findall(r"[^.\[\]]+", name)
-    return tuple(near or (nested if nested and nested[0] in names else ()))
+    return tuple(matches or (nested if nested and nested[0] in names else ()))
 
 
-def dig(value: Any, path: tuple[str, ...]) -> Any:
+def get_nested(value: Any, path: tuple[str, ...]) -> Any:
+    """Follow `path` through nested mappings and lists. Return None where it leads nowhere."""
     for key in path:
         if isinstance(value, list | tuple) and key.isdecimal() and int(key) < len(value):
             value = value[int(key)]
@@ -69,8 +77,8 @@ def dig(value: Any, path: tuple[str, ...]) -> Any:
     return value
 
 
-def _as_meant(column: str, value: Any, is_cell: bool) -> Any:
-    """A CSV cell holds a list as JSON or as Python prints it, and pandas holds one as an array of objects."""
+def _parse_cell(column: str, value: Any, is_cell: bool) -> Any:
+    """Recover a list: a CSV cell holds it as JSON or as Python prints it, and pandas as an array of objects."""
     if getattr(value, "dtype", None) == "object":
         return value.tolist()
     if not (isinstance(value, str) and value.startswith("[")):
@@ -91,9 +99,9 @@ def _as_meant(column: str, value: Any, is_cell: bool) -> Any:
 
 
 def fill_template(template: str, fields: Mapping[str, Any], answer: tuple[str, ...]) -> str:
-    """`{name}` is a column and `{{name}}` is text. Other braces stay, so that `\\boxed{}` needs no escape.
+    """Fill `data.template` from a row. `answer` is the path to the row's answer, which must not be shown.
 
-    `answer` leads to the row's answer under the user's own name.
+    `{name}` is a column and `{{name}}` is text. Other braces stay, so that `\\boxed{}` needs no escape.
     """
     has_fields = any(match[2] for match in _FIELD.finditer(template))
     if nameless := _NAMELESS_FIELD.search(template):
@@ -101,7 +109,8 @@ def fill_template(template: str, fields: Mapping[str, Any], answer: tuple[str, .
             f"data.template has {nameless[0]}, but a column is written by its name, as in {{prompt}}. "
             f"For the text itself, write {{{nameless[0]}}}"
         )
-    if not has_fields and isinstance(prompt := fields.get("prompt"), str) and prompt.strip():
+    prompt = fields.get("prompt")
+    if not has_fields and isinstance(prompt, str) and prompt.strip():
         raise UserError(
             "data.template names no column, so it would replace the row's prompt. "
             "Put {prompt} in it, or set data.columns.prompt=null if that is meant"
@@ -113,10 +122,12 @@ def fill_template(template: str, fields: Mapping[str, Any], answer: tuple[str, .
             if not has_fields and escaped.strip() in fields.keys() - {"answer", *answer}:
                 raise UserError(f"data.template has {match[0]}, but a column is written {{{escaped.strip()}}}")
             return f"{{{escaped}}}"
-        path = path_to(name, tuple(fields))
-        if path and any(own[: len(path)] == path[: len(own)] for own in (("answer",), answer)):  # or a part of it
+        path = column_path(name, tuple(fields))
+        # The field is the answer, a part of it, or a column that holds it.
+        if path and any(hidden[: len(path)] == path[: len(hidden)] for hidden in (("answer",), answer)):
             raise UserError(f"data.template would show the model the answer. For the text itself, write {{{match[0]}}}")
-        if not path or (value := dig(fields, path)) is None or (isinstance(value, float) and value != value):
+        value = get_nested(fields, path) if path else None
+        if value is None or (isinstance(value, float) and value != value):
             raise UserError(
                 f"data.template needs a value in '{name}', and the row has none. Its columns are: "
                 f"{', '.join(map(str, fields))}. For the text itself, write {{{match[0]}}}"

@@ -1,4 +1,4 @@
-"""Which rows a step takes, and their seeds. Both follow from the step alone, so a resumed run needs no state."""
+"""The data order: a step's rows and their seeds follow from the step alone, so a resumed run needs no state."""
 
 import hashlib
 import math
@@ -11,7 +11,7 @@ import numpy as np
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that is unrelated to that of any other parts."""
+    """Hash `parts` into a 63-bit seed that is unrelated to that of any other parts."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
@@ -21,20 +21,23 @@ def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def rows_for_step(rows: Sequence[int], step: int, size: int, seed: int) -> list[int]:
-    """Steps count from 1. Each epoch is shuffled anew, and a step that passes its end goes on into the next."""
-    places = (divmod(at, len(rows)) for at in range((step - 1) * size, step * size))
+    """Pick a step's rows. Steps count from 1, each epoch is shuffled anew, and a step may span two epochs."""
+    places = (divmod(draw, len(rows)) for draw in range((step - 1) * size, step * size))
     return [rows[_shuffled(len(rows), seed, epoch)[place]] for epoch, place in places]
 
 
 def mixed_rows_for_step(
     sources: Sequence[Sequence[int]], weights: Sequence[float], step: int, size: int, seed: int
 ) -> list[int]:
-    """Each source has epochs of its own. Its k-th row is due at (k + 1/2) / weight, and the earliest is next."""
+    """Pick a step's rows from a weighted mix of sources, each with its own epochs.
+
+    A source's k-th row is due at (k + 1/2) / weight, and the earliest is drawn next.
+    """
     shares, half, first = [Fraction(weight) for weight in weights], Fraction(1, 2), (step - 1) * size
     shortly_before = max(0, first - len(shares)) / sum(shares, Fraction())
     taken, rows = [math.ceil(shortly_before * share - half) for share in shares], []
     for place in range(sum(taken), first + size):
-        source = min(range(len(shares)), key=lambda own: (taken[own] + half) / shares[own])
+        source = min(range(len(shares)), key=lambda index: (taken[index] + half) / shares[index])
         taken[source] += 1
         if place >= first:
             rows += rows_for_step(sources[source], taken[source], 1, derive_seed(seed, "source", source))
@@ -42,7 +45,7 @@ def mixed_rows_for_step(
 
 
 def group_seeds(rows: Sequence[int], step: int, seed: int) -> list[int]:
-    """A seed for each row's group. A row that comes twice in one step gets two."""
+    """Derive a sampling seed for each row's group. A row that comes twice in one step gets two."""
     seen: Counter[int] = Counter()
     seeds = []
     for row in rows:

@@ -1,4 +1,4 @@
-"""A user's row becomes chat messages and the media that they refer to."""
+"""Parse a user's row into chat messages and the media that they refer to."""
 
 import re
 from collections.abc import Mapping
@@ -17,18 +17,22 @@ _MOST_CHARACTERS = 2_000_000  # far past any context, and the tokenizer would ta
 
 @dataclass
 class Row:
-    fields: dict[str, Any]  # the user's columns, and ours beside those that go by another name
+    """A parsed row: its columns, its chat messages and its undecoded media."""
+
+    fields: dict[str, Any]  # the user's columns, plus the standard ones that go by another name
     messages: list[Message]
     media: list[tuple[Kind, Any]]  # not yet decoded, in the order of the messages
     reply: str | None  # a closing assistant turn, which is not part of the prompt
 
     def name(self, index: int) -> str:
+        """Return the row's `id`, or else its index."""
         return str(index if self.fields.get("id") is None else self.fields["id"])
 
 
 def parse_row(raw: Any, settings: DataConfig) -> Row:
+    """Parse a raw row, applying `data.columns`, `data.template` and `data.system`."""
     fields = named_fields(raw, settings)
-    waiting = {kind: _as_list(fields.get(kind)) for kind in KINDS}
+    unplaced = {kind: _as_list(fields.get(kind)) for kind in KINDS}
     prompt = fields.get("prompt")
     template, is_chat = settings.template, isinstance(prompt, list | tuple)
     answer = find_columns(tuple(raw), tuple(settings.columns.items())).get("answer", ("answer",))
@@ -44,7 +48,8 @@ def parse_row(raw: Any, settings: DataConfig) -> Row:
     messages = [_message(turn) for turn in prompt]
     if template is not None and is_chat:
         _apply_template(messages, template, fields, answer)
-    if (size := len(text_of(messages))) > _MOST_CHARACTERS:
+    size = len(text_of(messages))
+    if size > _MOST_CHARACTERS:
         raise UserError(f"the row has {size:,} characters of text, over the limit of {_MOST_CHARACTERS:,}. Shorten it")
     _place_markers(messages, [kind for kind in KINDS if kind in fields])
     reply = text_of([messages.pop()]) if messages[-1]["role"] == "assistant" else None
@@ -52,9 +57,9 @@ def parse_row(raw: Any, settings: DataConfig) -> Row:
     if first_user is None:
         raise UserError("the prompt has no user turn")
     placed = {part["type"] for message in messages for part in message["content"] if part.get("source") is None}
-    first_user["content"][:0] = [{"type": kind} for kind in KINDS if kind not in placed for _ in waiting[kind]]
-    span = [fields.get(own) if settings.columns.get(own, "") is not None else None for own in SPAN]
-    media = _with_span(_claim_media(messages, waiting), *span)
+    first_user["content"][:0] = [{"type": kind} for kind in KINDS if kind not in placed for _ in unplaced[kind]]
+    span = [fields.get(column) if settings.columns.get(column, "") is not None else None for column in SPAN]
+    media = _with_span(_claim_media(messages, unplaced), *span)
     if not media and not text_of(messages).strip():
         raise UserError("the prompt is empty")
     if settings.system is not None and messages[0]["role"] != "system":
@@ -63,12 +68,15 @@ def parse_row(raw: Any, settings: DataConfig) -> Row:
 
 
 def closing_reply(turns: list[Any]) -> str:
-    if (last := _message(turns[-1]))["role"] != "assistant":
+    """Return the text of the assistant's turn that ends a list of chat messages."""
+    last = _message(turns[-1])
+    if last["role"] != "assistant":
         raise UserError("a reply in chat messages should end with the assistant's turn")
     return text_of([last])
 
 
 def text_of(messages: list[Message]) -> str:
+    """Join the text parts of chat messages."""
     return "".join(part.get("text", "") for message in messages for part in message["content"])
 
 
@@ -92,9 +100,8 @@ def _part(part: Any) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     given = {key: value for key, value in part.items() if value is not None} if isinstance(part, Mapping) else {}
-    implied = [
-        own for own in ("text", *KINDS) if own in given or f"{own}_url" in given
-    ]  # Qwen's parts may have no type
+    # Qwen's parts may have no type.
+    implied = [name for name in ("text", *KINDS) if name in given or f"{name}_url" in given]
     kind = str(given.get("type", implied[0] if len(implied) == 1 else None)).removesuffix("_url")
     if kind == "text" and isinstance(given.get("text"), str):
         return {"type": "text", "text": given["text"]}
@@ -106,14 +113,14 @@ def _part(part: Any) -> dict[str, Any]:
 
 
 def _source(kind: str, item: Any, is_part: bool = False) -> Any:
-    """What a part or a column's item wraps, with its segment. A part that names nothing takes the column's next."""
+    """Unwrap a message's part or a column's item to its source and segment. None: it takes the column's next item."""
     if not isinstance(item, Mapping):
         return item
     keys = ("bytes", kind, f"{kind}_url", "path", "url")
     inner = next((item[key] for key in keys if not _is_blank(item.get(key))), None)
     source = item if item.get("array") is not None or (inner is None and not is_part) else _source(kind, inner)
-    span = [item.get(f"{kind}_{own}") if item.get(own) is None else item[own] for own in SPAN]
-    if any(own is not None for own in span) and (source is None or kind == "image"):
+    span = [item.get(f"{kind}_{key}") if item.get(key) is None else item[key] for key in SPAN]
+    if any(time is not None for time in span) and (source is None or kind == "image"):
         raise UserError("start and end belong beside the path of a clip or video, or in columns of their own")
     return cut(source, *span)
 
@@ -127,35 +134,39 @@ def _with_span(media: list[tuple[Kind, Any]], start: Any, end: Any) -> list[tupl
 
 
 def _apply_template(messages: list[Message], template: str, fields: dict[str, Any], answer: tuple[str, ...]) -> None:
-    """In chat messages it rewrites the user's last text, for which `{prompt}` then stands."""
-    for message in [message for message in messages if message["role"] == "user"][-1:]:
-        if not (texts := [part for part in message["content"] if part["type"] == "text"]):
-            message["content"] += (texts := [_part("")])
-        texts[-1]["text"] = fill_template(template, fields | {"prompt": texts[-1]["text"]}, answer)
+    """Rewrite the user's last text with the template, in which `{prompt}` stands for that text."""
+    user_turns = [message for message in messages if message["role"] == "user"]
+    if not user_turns:
+        return
+    content = user_turns[-1]["content"]
+    if not any(part["type"] == "text" for part in content):
+        content.append(_part(""))
+    last = next(part for part in reversed(content) if part["type"] == "text")
+    last["text"] = fill_template(template, fields | {"prompt": last["text"]}, answer)
 
 
 def _place_markers(messages: list[Message], kinds: list[Kind]) -> None:
-    """`<image>` in a user's text is the place of an image, if the row has that column. Otherwise it stays text."""
+    """Turn a marker such as `<image>` in a user's text into a media part, if the row has that column."""
     if not kinds:
         return
     for message in (message for message in messages if message["role"] == "user"):
         parts: list[dict[str, Any]] = []
         for part in message["content"]:
             pieces = re.split(f"<({'|'.join(kinds)})>", part.get("text", ""))  # text, kind, text, ...
-            split = [{"type": own} if at % 2 else _part(own) for at, own in enumerate(pieces) if own]
+            split = [{"type": piece} if index % 2 else _part(piece) for index, piece in enumerate(pieces) if piece]
             parts += split if len(pieces) > 1 else [part]
         message["content"] = parts
 
 
-def _claim_media(messages: list[Message], waiting: dict[Kind, list[Any]]) -> list[tuple[Kind, Any]]:
-    """Each media part's own source, or else the next item of its kind's column. Every item must find a place."""
+def _claim_media(messages: list[Message], unplaced: dict[Kind, list[Any]]) -> list[tuple[Kind, Any]]:
+    """Give each media part its source, or else the next item of its kind's column. Every item must be used."""
     media = []
     for part in (part for message in messages for part in message["content"] if part["type"] != "text"):
         kind, source = part["type"], part.pop("source", None)
-        if source is None and not waiting[kind]:
+        if source is None and not unplaced[kind]:
             raise UserError(f"the prompt has more places for {kind} than the '{kind}' column has items")
-        media.append((kind, _source(kind, waiting[kind].pop(0)) if source is None else source))
-    for kind, left in waiting.items():
+        media.append((kind, _source(kind, unplaced[kind].pop(0)) if source is None else source))
+    for kind, left in unplaced.items():
         if left:
             raise UserError(f"the '{kind}' column has {len(left)} more than the prompt has places for")
     return media

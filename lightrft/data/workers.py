@@ -1,10 +1,9 @@
-"""Work beside the main thread: threads that decode ahead of a step, and processes for one long pass."""
+"""Background work: threads that prefetch the next step's media, and processes that validate rows."""
 
 import multiprocessing
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -13,14 +12,15 @@ from typing import Any, TypeVar
 import torch
 
 from lightrft.errors import RunError
+from lightrft.utils.processes import exit_with_parent
 
 T = TypeVar("T")
-_SECONDS_ALONE = 2.0  # a shorter pass is not worth any processes
+_SERIAL_SECONDS = 2.0  # a shorter pass is not worth any processes
 _task: Callable[[Any], Any]  # in a worker
 
 
-class Ahead:
-    """One batch of jobs. Decoders release the GIL, so threads do, and they end with their last job."""
+class Prefetcher:
+    """Run one batch of decoding jobs on threads, which end with their last job. Decoders release the GIL."""
 
     def __init__(self, jobs: Mapping[int, Callable[[], Any]], threads: int) -> None:
         self.pool = ThreadPoolExecutor(max(1, threads), "lightrft-decode")
@@ -28,6 +28,7 @@ class Ahead:
         self.pool.shutdown(wait=False)
 
     def close(self) -> None:
+        """Cancel the jobs that have not started, wait for the rest, and drop the results."""
         for result in self.results.values():
             result.cancel()
         self.pool.shutdown()
@@ -35,15 +36,18 @@ class Ahead:
 
 
 def in_parallel(task: Callable[[Any], T], items: Sequence[Any], processes: int) -> Iterator[T]:
-    """`map`. Its workers are forked, so they share the rows and `task` need not be picklable."""
+    """Map `task` over `items` in order, in worker processes once the pass proves long.
+
+    The workers are forked, so they share the rows and `task` need not be picklable.
+    """
     processes = min(processes, len(os.sched_getaffinity(0))) if sys.platform == "linux" else 0
     started, done = time.monotonic(), 0
-    while done < len(items) and (processes < 2 or time.monotonic() - started < _SECONDS_ALONE):
+    while done < len(items) and (processes < 2 or time.monotonic() - started < _SERIAL_SECONDS):
         yield task(items[done])
         done += 1
     if done == len(items):
         return
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (task,))
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (task, os.getpid()))
     try:
         yield from pool.map(_run, items[done:])
     except BrokenExecutor:
@@ -52,19 +56,13 @@ def in_parallel(task: Callable[[Any], T], items: Sequence[Any], processes: int) 
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(task: Callable[[Any], Any]) -> None:
+def _start_worker(task: Callable[[Any], Any], parent_pid: int) -> None:
     global _task
     _task = task
     torch.set_num_threads(1)  # the parent's thread pools do not survive a fork
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    exit_with_parent(parent_pid)
 
 
 def _run(item: Any) -> Any:

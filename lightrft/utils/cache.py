@@ -14,18 +14,19 @@ import numpy as np
 
 
 def cache_folder() -> Path:
+    """Return `$LIGHTRFT_CACHE`, or else `lightrft` in the user's cache folder."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lightrft"
     return Path(os.environ.get("LIGHTRFT_CACHE") or usual).expanduser()
 
 
 def stamp(path: Path) -> tuple[int, int, int]:
-    """The change time too, which a copy that keeps the old modification time still moves."""
+    """Return a file's size, modification time and change time. A copy that keeps the second still moves the third."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def digest(*values: Any) -> int:
-    """64 bits of the values' whole content. Raises `TypeError` for an object whose content it cannot see."""
+    """Hash the values' full content to 64 bits. Raise `TypeError` for an object whose content cannot be read."""
     return int.from_bytes(hashlib.sha256(json.dumps(values, default=_content).encode()).digest()[:8], "little")
 
 

@@ -12,6 +12,8 @@ _PATH = "/chat/completions"
 
 
 class Chat:
+    """A client of an OpenAI-compatible chat completions API."""
+
     def __init__(self, settings: "ChatConfig", section: str) -> None:
         """`section` is where the settings stand in the config."""
         self.client, self.section = service_client(settings, section), section
@@ -20,7 +22,7 @@ class Chat:
         self.body = {"model": settings.model, **temperature, **settings.request}
 
     def ask(self, text: str) -> str:
-        """The whole reply to one user turn, or a `RunError`. Any number of threads may ask at once."""
+        """Return the full reply to one user turn, or raise a `RunError`. It is thread-safe."""
         answer = self.client.call(self.path, self.body | {"messages": [{"role": "user", "content": text}]})
         match answer:
             case {"choices": [{"finish_reason": "length"}, *_]}:

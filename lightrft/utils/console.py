@@ -14,6 +14,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def printable(text: str) -> str:
+    """Escape the control characters that could restyle or reorder a terminal's text."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -22,12 +23,13 @@ def _rank() -> str:
 
 
 def log(text: str) -> None:
+    """Print a line on rank 0."""
     if _rank() == "0":
         print(printable(text), flush=True)
 
 
 def warn(text: str, label: str = "warning", any_rank: bool = False) -> None:
-    """`any_rank` is for what the first rank may not know."""
+    """Print a warning to standard error on rank 0, or with `any_rank` on whichever rank calls it."""
     if any_rank or _rank() == "0":
         where = "" if _rank() == "0" else f" on rank {_rank()}"
         print(f"{label}{where}: {printable(text)}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""The processes of one run. Without torchrun there is one, and nothing here communicates."""
+"""Collectives over the ranks of a run. Without torchrun there is one rank, and nothing here communicates."""
 
 import atexit
 import os
@@ -19,7 +19,7 @@ _SETTLING_SECONDS = 1.0
 
 
 def start(device: torch.device, timeout: float = 3600.0) -> None:
-    """Join torchrun's processes, or without it be a group of one. The group lasts as long as the process."""
+    """Initialise the process group: torchrun's, or without it a group of one. It lasts as long as the process."""
     if dist.is_initialized():
         return
     if is_one_machine() and sys.platform == "linux":
@@ -43,19 +43,22 @@ def _leave(device: torch.device) -> None:
 
 
 def is_one_machine() -> bool:
+    """Return whether all ranks run on this machine."""
     return os.environ.get("WORLD_SIZE", "1") == os.environ.get("LOCAL_WORLD_SIZE", "1")
 
 
 def world_size() -> int:
+    """Return the number of ranks."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def rank() -> int:
+    """Return this process's global rank."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, on every rank. All must call it, so it is a barrier too."""
+    """All-gather a Python value. Every rank must call it, so it is a barrier too."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -64,33 +67,37 @@ def gather(value: T) -> list[T]:
 
 
 def all_reduce(tensors: list[torch.Tensor]) -> None:
-    """Sum each over the ranks, in place. Small ones travel together."""
-    for tensor in (own for own in tensors if own.numel() > _SMALL):
-        dist.all_reduce(tensor)
-    if small := [own for own in tensors if own.numel() <= _SMALL]:
-        dist.all_reduce(flat := torch.cat([own.flatten() for own in small]))
-        for tensor, total in zip(small, flat.split([own.numel() for own in small]), strict=True):
+    """Sum each tensor over the ranks, in place. The small ones share one collective."""
+    small = [tensor for tensor in tensors if tensor.numel() <= _SMALL]
+    for tensor in tensors:
+        if tensor.numel() > _SMALL:
+            dist.all_reduce(tensor)
+    if small:
+        flat = torch.cat([tensor.flatten() for tensor in small])
+        dist.all_reduce(flat)
+        for tensor, total in zip(small, flat.split([tensor.numel() for tensor in small]), strict=True):
             tensor.copy_(total.view_as(tensor))
 
 
-def sum_metrics(own: Mapping[str, float]) -> dict[str, float]:
-    shares = gather(own)
+def sum_metrics(local_metrics: Mapping[str, float]) -> dict[str, float]:
+    """Sum each metric over the ranks. A rank that lacks one adds 0."""
+    shares = gather(local_metrics)
     return {name: sum(share.get(name, 0) for share in shares) for share in shares for name in share}
 
 
 def local_share(items: list[T]) -> list[T]:
-    """This rank's share, dealt in turn."""
+    """Return this rank's share of `items`, dealt round-robin."""
     return items[rank() :: world_size()]
 
 
 def join_shares(share: list[T]) -> list[T]:
-    """The inverse of `local_share`: every rank's share, in the first order."""
+    """Gather every rank's share in the original order: the inverse of `local_share`."""
     shares = gather(share)
-    return [shares[at % world_size()][at // world_size()] for at in range(sum(map(len, shares)))]
+    return [shares[index % world_size()][index // world_size()] for index in range(sum(map(len, shares)))]
 
 
 def run_on_rank0(task: Callable[[], T], together: Callable[[], object] = lambda: None) -> T:
-    """The first rank runs `task`, and every rank gets its result or its error.
+    """Run `task` on rank 0, and give every rank its result or its error.
 
     `together` finishes the collectives that `task` takes part in: on the other ranks, and on the first if it failed.
     """
@@ -101,6 +108,7 @@ def run_on_rank0(task: Callable[[], T], together: Callable[[], object] = lambda:
         outcome = error
     if world_size() > 1:
         together()
-    if isinstance(outcome := gather(outcome)[0], UserError | RunError):
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, UserError | RunError):
         raise outcome
     return cast(T, outcome)

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, and have one writer."""
+"""Atomic writes of files and folders, and locks that give a folder one writer."""
 
 import os
 import shutil
@@ -15,11 +15,13 @@ from lightrft.errors import RunError, UserError
 
 
 def require_unused(folder: Path) -> None:
+    """Raise unless `folder` is missing or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists. Name a new folder, or remove this one.")
 
 
 def make_folder(folder: Path) -> None:
+    """Create a folder and its parents, or raise a `UserError`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -55,7 +57,7 @@ def written_aside(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that becomes `path` once it is whole, whoever else writes there."""
+    """Yield a scratch file that atomically replaces `path` when the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     try:
@@ -69,16 +71,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def writing(path: Path, comfort: str = "The checkpoints are whole.") -> Iterator[None]:
-    """Word a failure of the block, such as a full disk."""
+def writing(path: Path, note: str = "The checkpoints are whole.") -> Iterator[None]:
+    """Turn a failed write in the block, such as on a full disk, into a `RunError` that ends with `note`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise RunError(f"{path} could not be written: {error}. {comfort}") from None
+        raise RunError(f"{path} could not be written: {error}. {note}") from None
 
 
 def lock_folder(folder: Path, held: ExitStack, if_busy: str) -> None:
-    """Make it, and keep other processes out until `held` ends."""
+    """Create `folder` and lock other processes out until `held` ends. `if_busy` is the error if one holds it."""
     make_folder(folder)
     try:
         held.enter_context(FileLock(folder / ".lock", timeout=0))
@@ -89,6 +91,7 @@ def lock_folder(folder: Path, held: ExitStack, if_busy: str) -> None:
 
 
 def is_locked(folder: Path) -> bool:
+    """Return whether a process holds the lock of `lock_folder`."""
     try:
         with FileLock(folder / ".lock", timeout=0) if (folder / ".lock").exists() else nullcontext():
             return False

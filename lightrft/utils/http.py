@@ -1,4 +1,4 @@
-"""HTTP to engines and reward services: many requests at once, each with a deadline and a few tries."""
+"""The HTTP client for engines and reward services: many requests at once, each with a deadline and retries."""
 
 import json
 import os
@@ -22,15 +22,15 @@ _LONGEST_PAUSE = 60.0
 
 @dataclass(eq=False)
 class Client:
-    """The defaults are for an engine's server."""
+    """A pooled JSON client with retries. The defaults are for an engine's server."""
 
     url: str
     key: str | None = field(repr=False)
     timeout: float  # seconds for one try
     hint: str = ""
     tries: int = 3
-    patience: float | None = None  # seconds for all tries, if more than for one
-    passing_faults: Container[int] = (429, 502, 503, 504)
+    total_timeout: float | None = None  # seconds for all tries, if more than for one
+    retry_statuses: Container[int] = (429, 502, 503, 504)
     connections: int = CONCURRENT_REQUESTS
     timeout_name: str = "rollout.timeout"
     key_name: str = KEY_VARIABLE
@@ -42,7 +42,7 @@ class Client:
     def call(self, path: str, body: dict[str, Any] | None = None, tries: int | None = None) -> Any:
         """POST `body`, or GET without one. A lost request is sent again, and every failure is raised."""
         url, tries = self.url.rstrip("/") + path if path else self.url, tries or self.tries
-        deadline = time.monotonic() + (self.patience or self.timeout)
+        deadline = time.monotonic() + (self.total_timeout or self.timeout)
         for attempt in range(1, tries + 1):
             pause = min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE)
             try:
@@ -54,14 +54,16 @@ class Client:
                 fault = f"it cannot be reached ({error})"
             else:
                 text = reply.data.decode(errors="replace")
-                if reply.status == 200 and not _reports_failure(answer := _parsed(text)):
-                    return answer
+                if reply.status == 200:
+                    answer = _parsed(text)
+                    if not _reports_failure(answer):
+                        return answer
                 text = text.replace(self.key, "[key]") if self.key else text  # a refusal may quote it
                 fault = f"it answered {reply.status} {text[:500]}"
                 fault += f". Set {self.key_name} to its key" if reply.status in (401, 403) else ""
-                if reply.status not in self.passing_faults:
+                if reply.status not in self.retry_statuses:
                     break
-                pause = max(pause, _asked_pause(reply))
+                pause = max(pause, _retry_after(reply))
             if attempt == tries or time.monotonic() + pause >= deadline:
                 break
             time.sleep(pause)
@@ -69,7 +71,7 @@ class Client:
 
 
 def service_client(settings: "ServiceConfig", section: str) -> Client:
-    """`section` is where the settings stand in the config."""
+    """Build the client of a reward service or chat API. `section` is its config key, for messages."""
     key = os.environ.get(settings.key_variable or "", "").strip()
     # Neither is quoted: the HTTP library would print a malformed key, and the name may be a key pasted by mistake.
     if settings.key_variable and not (key and key.isascii() and key.isprintable()):
@@ -79,15 +81,15 @@ def service_client(settings: "ServiceConfig", section: str) -> Client:
         key,
         settings.timeout,
         tries=settings.retries + 1,
-        patience=settings.timeout + settings.retries * (settings.timeout + _LONGEST_PAUSE),
-        passing_faults={408, 429, *range(500, 600)},
+        total_timeout=settings.timeout + settings.retries * (settings.timeout + _LONGEST_PAUSE),
+        retry_statuses={408, 429, *range(500, 600)},
         connections=settings.concurrency,
         timeout_name=f"{section}.timeout",
         key_name=settings.key_variable or f"a variable, named in {section}.key_variable,",
     )
 
 
-def _asked_pause(reply: urllib3.BaseHTTPResponse) -> float:
+def _retry_after(reply: urllib3.BaseHTTPResponse) -> float:
     try:
         return urllib3.Retry().get_retry_after(reply) or 0.0
     except urllib3.exceptions.InvalidHeader:

@@ -13,6 +13,7 @@ LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl")
 
 
 def read_environment(run: Path) -> dict[str, Any]:
+    """Read a run's environment.json, and check its format version."""
     try:
         environment: dict[str, Any] = json.loads(read_text(run / "environment.json"))
         version = environment["format_version"]
@@ -23,12 +24,13 @@ def read_environment(run: Path) -> dict[str, Any]:
 
 
 def require_known_version(path: Path, version: int, newest: int) -> None:
+    """Raise if `path` has a format version later than `newest`."""
     if version > newest:
         raise UserError(f"{path} has format version {version}, from a later LightRFT. Upgrade to open it.")
 
 
 def complete_lines(log: Path) -> Iterator[tuple[int, bytes]]:
-    """Each line with its offset, but for a last one that is still being written or that a kill has cut."""
+    """Yield each line with its offset, except a last one that is still being written or that a kill has cut."""
     if not log.exists():
         return
     with log.open("rb") as lines:
@@ -40,6 +42,7 @@ def complete_lines(log: Path) -> Iterator[tuple[int, bytes]]:
 
 
 def parse_line(log: Path, line: bytes) -> dict[str, Any]:
+    """Parse one record of a run's log. NaN and infinity become None."""
     try:
         record: dict[str, Any] = json.loads(line, parse_constant=lambda _: None)
         int(record["step"])
@@ -49,4 +52,5 @@ def parse_line(log: Path, line: bytes) -> dict[str, Any]:
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
+    """Read the records of a run's metrics.jsonl."""
     return [parse_line(run / "metrics.jsonl", line) for _, line in complete_lines(run / "metrics.jsonl")]

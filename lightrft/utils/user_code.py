@@ -10,11 +10,12 @@ from lightrft.errors import UserError, suggestion
 
 
 def names_a_file(spec: str) -> bool:
+    """Return whether `spec` has the form `file.py:name`."""
     return spec.rpartition(":")[0].endswith(".py")
 
 
 def load_function(spec: str, role: str) -> Callable[..., Any]:
-    """`role` says in an error what the function is for."""
+    """Import the function or class that `file.py:name` names. `role` says in an error what it is for."""
     file, _, name = spec.rpartition(":")
     members = vars(_import(Path(file).expanduser(), role))
     functions: dict[str, Callable[..., Any]] = {key: value for key, value in members.items() if callable(value)}

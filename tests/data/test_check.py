@@ -51,9 +51,9 @@ def report(capsys, no_weights):
         capsys.readouterr()
         code = run_command("check", "config.yaml", *overrides, "--json")
         output = capsys.readouterr()
-        found, run.text = json.loads(output.out), output.err
-        assert code == (2 if found["problems"] else 0)
-        return found
+        result, run.text = json.loads(output.out), output.err
+        assert code == (2 if result["problems"] else 0)
+        return result
 
     return run
 
@@ -76,18 +76,18 @@ def test_the_report_of_good_data(rows, report):
     write_rows(
         Path("test.jsonl"), [rows[1] | {"id": "copy"}, rows[2] | {"prompt": "Who?"}, {"prompt": "Hi", "answer": 7}]
     )
-    found = report("data.eval=test.jsonl")
-    assert [list(row) for row in found["rows"]] == [["id", "prompt", "answer", "tokens"]] * 7
-    assert [row["id"] for row in found["rows"]] == ["r0", "r1", "r2", "r3", "copy", "r2", "2"]
-    assert np.diff([row["tokens"] for row in found["rows"][:4]]).tolist() == [5] * 3  # 25 tokens a second
-    for told in (
+    result = report("data.eval=test.jsonl")
+    assert [list(row) for row in result["rows"]] == [["id", "prompt", "answer", "tokens"]] * 7
+    assert [row["id"] for row in result["rows"]] == ["r0", "r1", "r2", "r3", "copy", "r2", "2"]
+    assert np.diff([row["tokens"] for row in result["rows"][:4]]).tolist() == [5] * 3  # 25 tokens a second
+    for printed in (
         "least 0.20, median 0.50",
         "16,000 Hz (4)",
         "1 held-out rows of test.jsonl are also in train.jsonl: row 1 (id copy)",
         "have the media of a row in train.jsonl: row 2",
-        found["rows"][0]["prompt"],
+        result["rows"][0]["prompt"],
     ):
-        assert told in report.text
+        assert printed in report.text
 
 
 def test_all_problems_of_both_sets_come_at_once_from_check_and_from_train(rows, report, capsys):
@@ -98,14 +98,14 @@ def test_all_problems_of_both_sets_come_at_once_from_check_and_from_train(rows, 
     Path("test.csv").write_text("prompt,audio,answer\nHi,gone.wav,a\nHi,0.wav,\nHi,0.wav,a\n")
     overrides = "data.train=[train.jsonl, more.jsonl]", "data.eval=test.csv"
     problems = report(*overrides)["problems"]
-    assert [(own["file"], own["row"]) for own in problems] == [
+    assert [(problem["file"], problem["row"]) for problem in problems] == [
         *(("more.jsonl", row) for row in (1, 2, 3, 4)),
         *(("test.csv", row) for row in (1, 2)),
     ]
     assert run_command("train", "config.yaml", *overrides) == 2
-    told = capsys.readouterr().err
-    assert all(own["reason"] in told for own in problems)
-    assert "row 4 of more.jsonl (id r0)" in told
+    printed = capsys.readouterr().err
+    assert all(problem["reason"] in printed for problem in problems)
+    assert "row 4 of more.jsonl (id r0)" in printed
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_problem_of_the_whole_config_is_json_too(rows, report, override, named
 
 def test_a_config_without_rewards_is_checked_for_sft_or_a_reward_model(rows, report):
     write_rows(Path("sft.jsonl"), [rows[0], rows[1] | {"answer": None}])
-    write_rows(Path("pairs.jsonl"), [{"prompt": "Hi", "chosen": "a", "rejected": own} for own in "ba"])
+    write_rows(Path("pairs.jsonl"), [{"prompt": "Hi", "chosen": "a", "rejected": reply} for reply in "ba"])
     for name, named in (("sft", "sft needs text"), ("pairs", "both chosen and rejected")):
         (problem,) = report("rewards={}", f"data.train={name}.jsonl")["problems"]
         assert problem["row"] == 2
@@ -136,8 +136,8 @@ def test_a_config_without_rewards_is_checked_for_sft_or_a_reward_model(rows, rep
 
 def test_a_config_with_only_held_out_rows_is_checked_for_eval(rows, report):
     write_rows(Path("test.jsonl"), [rows[0], rows[1] | {"answer": None}])
-    found = report("data.train=null", "data.eval=test.jsonl")
-    assert ([row["id"] for row in found["rows"]], [own["row"] for own in found["problems"]]) == (["r0"], [2])
+    result = report("data.train=null", "data.eval=test.jsonl")
+    assert ([row["id"] for row in result["rows"]], [problem["row"] for problem in result["problems"]]) == (["r0"], [2])
 
 
 def test_a_folder_does_not_give_its_training_rows_as_held_out(rows, report):
@@ -153,17 +153,17 @@ def test_odd_pictures_work_or_are_named(rows, report, qwen_vl):
     for name, size in (("dot", (1, 1)), ("strip", (4, 1000))):
         picture(*size).save(f"{name}.png")
     write_rows(
-        Path("train.jsonl"), [{"prompt": "Hi", "image": f"{own}.png", "answer": "a"} for own in ("dot", "strip")]
+        Path("train.jsonl"), [{"prompt": "Hi", "image": f"{name}.png", "answer": "a"} for name in ("dot", "strip")]
     )
-    found = report(f"model.path={qwen_vl}")
-    assert [row["id"] for row in found["rows"]] == ["0"]
-    assert "strip.png" in found["problems"][0]["reason"]
+    result = report(f"model.path={qwen_vl}")
+    assert [row["id"] for row in result["rows"]] == ["0"]
+    assert "strip.png" in result["problems"][0]["reason"]
 
 
 def test_every_real_format_loads_or_holds_next_to_no_sound(rows, report, test_data):
     files = sorted((test_data / "formats" / "audio").iterdir())
     write_rows(Path("train.jsonl"), [rows[0] | {"audio": str(file)} for file in files])
-    named = [files[own["row"] - 1] for own in report("data.crop_audio=true")["problems"]]
+    named = [files[problem["row"] - 1] for problem in report("data.crop_audio=true")["problems"]]
     assert [soundfile.info(file).frames for file in named] == [480, 9, 0]
 
 
@@ -181,8 +181,8 @@ def test_real_annotations_convert_and_pass(rows, report, test_data, tool, file, 
         path.parent.mkdir(exist_ok=True)
         path.hardlink_to("0.wav")
     assert run_tool(tool, annotations, "new.jsonl", "--audio", ".") == 0
-    found = report("data.train=new.jsonl", "rewards={choice: 1, format: 1}")
-    assert (len(found["rows"]), found["problems"]) == (len(originals), [])
+    result = report("data.train=new.jsonl", "rewards={choice: 1, format: 1}")
+    assert (len(result["rows"]), result["problems"]) == (len(originals), [])
 
 
 def test_memory_is_counted_from_the_config_of_a_real_model(rows, report, real_qwen2_audio, test_data):
@@ -207,8 +207,9 @@ def test_memory_is_counted_from_the_config_of_a_real_model(rows, report, real_qw
 def test_the_cache_spares_what_is_unchanged_and_hides_nothing(rows, report, decoded):
     def decodes(*overrides):
         decoded.clear()
-        found = report(*overrides)
-        return sorted({own[0] for own in decoded} - {"0.wav"}), [own["row"] for own in found["problems"]]  # 0 is shown
+        result = report(*overrides)
+        clips = {name for name, _, _ in decoded} - {"0.wav"}  # the first row is decoded to be shown
+        return sorted(clips), [problem["row"] for problem in result["problems"]]
 
     everything, first = ["1.wav", "2.wav", "3.wav"], report()
     assert (report(), decodes("train.lr=1")) == (first, ([], []))
@@ -242,7 +243,7 @@ def many(rows, audio_model):
 
 def test_workers_find_the_same_and_end(many, monkeypatch):
     alone = validate_rows(many, lambda *_: 0)
-    monkeypatch.setattr("lightrft.data.workers._SECONDS_ALONE", 0)
+    monkeypatch.setattr("lightrft.data.workers._SERIAL_SECONDS", 0)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     shared = validate_rows(many, lambda *_: os.getpid())
     assert os.getpid() not in shared.records["reply_tokens"]
@@ -257,8 +258,8 @@ def test_ranks_share_the_rows_and_agree(many, tmp_path):
     def work(rank):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=2)
-        found = validate_rows(many, lambda *_: rank, "rules")
-        Path(f"rank{rank}").write_text(json.dumps([list(found.problems), found.records["reply_tokens"].tolist()]))
+        result = validate_rows(many, lambda *_: rank, "rules")
+        Path(f"rank{rank}").write_text(json.dumps([list(result.problems), result.records["reply_tokens"].tolist()]))
         dist.destroy_process_group()
 
     processes = [multiprocessing.get_context("fork").Process(target=work, args=(n,), daemon=True) for n in range(2)]
@@ -271,14 +272,14 @@ def test_ranks_share_the_rows_and_agree(many, tmp_path):
     assert validate_rows(many, lambda *_: pytest.fail("it was not cached"), "rules").longest
 
 
-def test_one_step_is_decoded_ahead_and_no_more_is_held(rows, audio_model, decoded):
+def test_one_step_is_prefetched_and_no_more_is_held(rows, audio_model, decoded):
     dataset = Dataset(rows, "rows", DataConfig(), load_family(ModelConfig(path=audio_model)))
     check(dataset, lambda *_: 0)
     expected = [dataset.prompt(index).token_ids for index in range(4)]
     decoded.clear()
     for step in range(8):
-        now, upcoming = ([(2 * own) % 4, (2 * own + 1) % 4] for own in (step, step + 1))
-        assert [own.token_ids for own in dataset.prompts(now, upcoming)] == [expected[index] for index in now]
+        now, upcoming = ([(2 * n) % 4, (2 * n + 1) % 4] for n in (step, step + 1))
+        assert [prompt.token_ids for prompt in dataset.prompts(now, upcoming)] == [expected[row] for row in now]
         for _, thread, _ in list(decoded):
             thread.join()
         assert sum(clip() is not None for _, _, clip in decoded) <= 2
@@ -296,7 +297,7 @@ def test_a_mix_resumes_exactly_with_or_without_workers(rows, audio_model):
         lightrft.train(config, rewards=[varied])
     samples = read_log("whole", "samples")
     assert samples == read_log("resumed", "samples")
-    assert [own["id"] for own in samples].count("text") == 2
+    assert [sample["id"] for sample in samples].count("text") == 2
     assert not [thread for thread in set(threading.enumerate()) - threads if "decode" in thread.name]
     with pytest.raises(lightrft.UserError, match="data_fingerprint"):
         lightrft.train(small_config(audio_model, "whole", mix[0].replace("3", "2"), mix[1]), rewards=[varied])

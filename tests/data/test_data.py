@@ -47,12 +47,22 @@ def test_rows_survive_the_ways_that_files_are_saved(tmp_path, seed):
         (b'{"a": 1}\n{"a": 1,}\n', "line 2"),
         (b'{"a": 1, "a": 2}', "appears twice"),
         (b'\n{"a": "\xe9"}', "line 2.*UTF-8"),
+        pytest.param(b"\xef\xbb\xbf" + b'{"a": 1}\r\n' * 5000 + b"\xe9", "line 5001.*UTF-8", id="late Latin-1"),
+        ('{"a": 1}'.encode("utf-16-le"), "line 1.*UTF-8"),
+        (b'[{"a": 1},\n{"a": 2},\n{"a": }]', "line 3"),
+        (b'[{"a": 1},\n{"id": 7, "a": 1, "a": 2}]', "'a' appears twice in {'id': 7"),
     ],
 )
 def test_a_broken_file_names_its_line(tmp_path, content, named):
     (tmp_path / "rows.jsonl").write_bytes(content)
     with pytest.raises(UserError, match=named):
         read_rows(tmp_path / "rows.jsonl")
+
+
+def test_concatenated_files_with_their_boms_give_all_their_rows(tmp_path):
+    for part in ('{"a": 1}\r\n', '[{"a": 1}]', '{\n  "a": 1\n}\n'):
+        (tmp_path / "rows.json").write_bytes(part.encode("utf-8-sig") * 2)
+        assert read_rows(tmp_path / "rows.json") == [{"a": 1}] * 2
 
 
 def test_a_string_prompt_is_one_user_turn_with_its_media_first():
@@ -76,9 +86,14 @@ def test_messages_place_their_own_media():
 @pytest.mark.parametrize("rate", [8000, 16_000, 44_100, 48_000])
 @pytest.mark.parametrize("layout", ["n", "1,n", "2,n", "n,2", "n,6", "int16", "wav", "flac"])
 def test_a_second_is_a_second_at_the_same_pitch(tmp_path, rate, layout):
-    wave = tone(rate, 440, rate)["array"]
-    stacked = {"n": wave, "1,n": wave[None], "2,n": np.stack([wave] * 2), "int16": (wave * 2**15).astype(np.int16)}
-    stacked |= {"n,2": np.stack([wave] * 2, 1), "n,6": np.stack([wave] * 6, 1)}
+    waveform = tone(rate, 440, rate)["array"]
+    stacked = {
+        "n": waveform,
+        "1,n": waveform[None],
+        "2,n": np.stack([waveform] * 2),
+        "int16": (waveform * 2**15).astype(np.int16),
+    }
+    stacked |= {"n,2": np.stack([waveform] * 2, 1), "n,6": np.stack([waveform] * 6, 1)}
     if layout in stacked:
         source = {"array": stacked[layout], "sampling_rate": rate}
     else:

@@ -48,7 +48,7 @@ def test_sixteen_bit_grey_keeps_its_shades(tmp_path):
 def test_real_image_files_load(test_data):
     folder = test_data / "formats" / "image"
     loaded = {file.name: load_image(file.name, folder).data for file in folder.iterdir()}
-    assert all(own.shape[2] == 3 and own.dtype == np.uint8 and own.std() > 10 for own in loaded.values())
+    assert all(image.shape[2] == 3 and image.dtype == np.uint8 and image.std() > 10 for image in loaded.values())
     assert np.abs(loaded["Portrait_1.jpg"] - loaded["Portrait_6.jpg"].astype(float)).mean() < 10
 
 

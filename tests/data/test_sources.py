@@ -29,13 +29,16 @@ from lightrft.data.order import mixed_rows_for_step
 from lightrft.data.rows import parse_row, text_of
 from lightrft.data.sources.files import read_rows, write_rows
 from lightrft.data.sources.table import Cells
+from lightrft.types import Prompt
 
 READER = SimpleNamespace(
     kinds=("audio", "image", "video"),
     sample_rate=16_000,
     longest_audio=30,
     frame_pixels=10**6,
-    prepare=lambda messages, media: (text_of(messages), [0], {}),
+    build_prompt=lambda name, row, messages, media, index: Prompt(
+        name, row, messages, text_of(messages), [0], media, {}
+    ),
 )
 
 
@@ -51,8 +54,8 @@ def media_of(row, **settings):
     return opened([{"prompt": "Hi"} | row], **settings).prompt(0).media
 
 
-def encoded(wave, form="wav"):
-    soundfile.write(file := io.BytesIO(), wave, 16_000, format=form)
+def encoded(waveform, form="wav"):
+    soundfile.write(file := io.BytesIO(), waveform, 16_000, format=form)
     return file.getvalue()
 
 
@@ -95,8 +98,8 @@ def test_every_format_gives_the_same_rows_however_it_is_saved(tmp_path, seed):
         "\u2028",
     ]
     rows = [
-        {"prompt": "Q" + "".join(draw.choices(words, k=6)), "answer": draw.choice(words[:5]), "note": own}
-        for own in draw.choices([None, *words], k=5)
+        {"prompt": "Q" + "".join(draw.choices(words, k=6)), "answer": draw.choice(words[:5]), "note": note}
+        for note in draw.choices([None, *words], k=5)
     ]
     for name in ("a.parquet", "file.arrow", "stream.arrow"):
         write_table(tmp_path / name, rows)
@@ -115,8 +118,8 @@ def test_every_format_gives_the_same_rows_however_it_is_saved(tmp_path, seed):
     path = tmp_path / ("a.tsv" if mark == "\t" else "a.csv")
     encoding, newline = draw.choice(["utf-8", "utf-8-sig", "utf-16"]), draw.choice(["\n", "\r\n", "\r"])
     path.write_text(draw.choice(["", f"sep={mark}\n", "\n"]) + text.getvalue(), encoding, newline=newline)
-    found = [parse_row(row, DataConfig()).fields for row in read_rows(path)]
-    assert [{name: own[name] for name in (*rows[0], "choices")} for own in found] == [
+    parsed = [parse_row(row, DataConfig()).fields for row in read_rows(path)]
+    assert [{name: fields[name] for name in (*rows[0], "choices")} for fields in parsed] == [
         row | {"choices": choices} for row in rows
     ]
 
@@ -211,7 +214,7 @@ def test_lists_in_cells():
         return parse_row(form({"prompt": "Hi", column: text}), DataConfig()).fields[column]
 
     assert meant("answer", "['dog', \"it's a dog\", '']") == ["dog", "it's a dog", ""]
-    assert [meant("answer", own) for own in ("[1, 2]", "[a, b)")] == ["[1, 2]", "[a, b)"]
+    assert [meant("answer", cell) for cell in ("[1, 2]", "[a, b)")] == ["[1, 2]", "[a, b)"]
     assert meant("answer", "['a', 'b']", dict) == "['a', 'b']"
     for column in ("answer", "choices", "audio"):
         with pytest.raises(UserError, match="no commas"):
@@ -268,13 +271,15 @@ def test_a_glob_warns_of_the_shards_that_it_leaves_out(tmp_path, capsys):
 )
 def test_media_that_nothing_reads_is_named(columns, named):
     problems = validate_rows(opened([{"messages": user("Name a.png")} | columns], workers=0), lambda *_: 0).problems
-    assert [re.findall(r"Set data\.columns\.(\S+),", own)[0] for own in problems.values()] == [named] * bool(named)
+    assert [re.findall(r"Set data\.columns\.(\S+),", problem)[0] for problem in problems.values()] == [named] * bool(
+        named
+    )
 
 
 def test_parquet_with_categories_that_differ_by_row_group_and_16_bit_samples(tmp_path, datasets):
     form = pyarrow.struct([("array", pyarrow.list_(pyarrow.int16())), ("sampling_rate", pyarrow.int32())])
     audio = pyarrow.array([{"array": [2**14] * 999, "sampling_rate": 16_000}], form)
-    groups = [pyarrow.table({"prompt": pyarrow.array([own]).dictionary_encode(), "audio": audio}) for own in "ab"]
+    groups = [pyarrow.table({"prompt": pyarrow.array([text]).dictionary_encode(), "audio": audio}) for text in "ab"]
     with pyarrow.parquet.ParquetWriter(tmp_path / "a.parquet", groups[0].schema) as writer:
         for group in groups:
             writer.write_table(group)
@@ -334,7 +339,7 @@ def test_real_audio_loads_as_bytes_in_parquet_as_from_its_path(test_data, tmp_pa
 def test_datasets_in_python_on_disk_and_from_the_hub(tmp_path, monkeypatch, datasets):
     monkeypatch.setitem(sys.modules, "torchcodec", None)
     clip = {"bytes": encoded(np.zeros(999)), "path": None}
-    rows = datasets.Dataset.from_list([{"prompt": own, "audios": [clip]} for own in "abc"])
+    rows = datasets.Dataset.from_list([{"prompt": text, "audios": [clip]} for text in "abc"])
     rows = rows.cast_column("audios", datasets.List(datasets.Audio()))
     assert texts(opened(rows.select([2, 0]).with_format("numpy"))) == ["c", "a"]
     assert rows.features["audios"].feature.decode
@@ -440,11 +445,11 @@ def test_a_template_rewrites_the_last_text_of_a_chat():
     assert texts(opened([{"prompt": turns}], template="<{prompt}>")) == ["AB<C>"]
 
 
-def m4a(wave):
+def m4a(waveform):
     with av.open(file := io.BytesIO(), "w", format="mp4") as container:
         track, samples = (
             container.add_stream("aac", 16_000, layout="mono"),
-            av.AudioFrame.from_ndarray(wave[None], "fltp", "mono"),
+            av.AudioFrame.from_ndarray(waveform[None], "fltp", "mono"),
         )
         samples.sample_rate, samples.pts = 16_000, 0
         container.mux([*track.encode(samples), *track.encode()])
@@ -508,24 +513,24 @@ def test_oversized_input_is_refused_from_its_header(tmp_path, monkeypatch):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_mix_keeps_its_weights_and_each_sources_epochs_however_it_is_cut_into_steps(seed):
     draw = random.Random(seed)
-    sources = [range(100 * at, 100 * at + draw.randint(1, 9)) for at in range(draw.randint(2, 4))]
+    sources = [range(100 * index, 100 * index + draw.randint(1, 9)) for index in range(draw.randint(2, 4))]
     weights, size = [draw.choice([0.1, 1, 2.5, 7]) for _ in sources], draw.choice([1, 3, 8])
     rows = [
         row for step in range(1, 120 // size + 1) for row in mixed_rows_for_step(sources, weights, step, size, seed)
     ]
     assert rows == mixed_rows_for_step(sources, weights, 1, 120, seed)
     for source, weight in zip(sources, weights, strict=True):
-        own = [row for row in rows if row in source]
-        assert abs(len(own) - 120 * weight / sum(weights)) < 2
-        for at in range(0, len(own) - len(source) + 1, len(source)):
-            assert sorted(own[at : at + len(source)]) == list(source)
+        drawn = [row for row in rows if row in source]
+        assert abs(len(drawn) - 120 * weight / sum(weights)) < 2
+        for index in range(0, len(drawn) - len(source) + 1, len(source)):
+            assert sorted(drawn[index : index + len(source)]) == list(source)
 
 
 def test_sources_in_overrides():
     def train(text):
         return Config.load({"model": {"path": "a"}}, [f"data.train={text}"]).data.train
 
-    assert [train(own) for own in ("*.csv", "007", "[a, b]", "{a#test: 2}")] == [
+    assert [train(text) for text in ("*.csv", "007", "[a, b]", "{a#test: 2}")] == [
         "*.csv",
         "007",
         ["a", "b"],

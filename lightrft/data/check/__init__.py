@@ -1,1 +1,1 @@
-"""Validation of every row before any weights load."""
+"""Validation of every row, before any weights load."""

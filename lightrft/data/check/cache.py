@@ -1,4 +1,4 @@
-"""The rows that passed an earlier check. Problems are never stored, so a cache can only spare work that succeeded."""
+"""The cache of rows that passed an earlier validation. Problems are never stored, so it cannot hide one."""
 
 import time
 from contextlib import suppress
@@ -20,29 +20,31 @@ _PACKAGES = ("transformers", "tokenizers", "torch", "numpy", "soundfile", "soxr"
 _SETTLED_SECONDS = 2.0  # a file that is written twice within one tick of its disk's clock keeps its stamp
 
 
-class Passed:
-    def __init__(self, dataset: Dataset, rules: Any, form: np.dtype[Any]) -> None:
+class ValidationCache:
+    """The records of a data set's valid rows, stored on disk by a key of each row's content."""
+
+    def __init__(self, dataset: Dataset, rules: Any, dtype: np.dtype[Any]) -> None:
         """`rules` is all that the verdict on a row depends on, beside the data. With None, nothing is cached."""
-        self.dataset, self.is_on, self.records = dataset, rules is not None, np.zeros(0, form)
+        self.dataset, self.is_enabled, self.records = dataset, rules is not None, np.zeros(0, dtype)
         settings = dataset.settings.model_dump(exclude={"train", "eval", "subset", "split", "workers", "skip_bad_rows"})
         tables = [(table.name, table.base) for table in dataset.tables]
         self.path = cache_folder() / f"{digest(tables, settings, rules):016x}.npz"
-        self.salt = digest(settings, rules, _software()) if self.is_on else 0
+        self.salt = digest(settings, rules, _software()) if self.is_enabled else 0
         # A damaged file fails the zip's checksum, or in any of the many ways of a parser, and counts as empty.
         with suppress(Exception), self.path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-            if stored.zip.testzip() is None and (records := stored["records"]).dtype == form:
-                self.records = records
-        self.places = {key: at for at, key in enumerate(self.records["key"].tolist()) if key}
+            if stored.zip.testzip() is None and stored["records"].dtype == dtype:
+                self.records = stored["records"]
+        self.positions = {key: position for position, key in enumerate(self.records["key"].tolist()) if key}
 
     def key(self, index: int) -> int:
-        """Of the row's content and its files' stamps. 0 if they cannot be pinned down."""
-        if not self.is_on:
+        """Hash a row's content and its files' stamps. Return 0 for a row that cannot be cached."""
+        if not self.is_enabled:
             return 0
         row, base = self.dataset.row(index), self.dataset.place(index)[0].base
         sources = [Segment.of(source).source for _, source in row.media]
-        files = [locate(own, base)[1] for own in sources if isinstance(own, str | Path)]
+        files = [locate(source, base)[1] for source in sources if isinstance(source, str | Path)]
         stamps = [(file, stamp(file)) for file in files if isinstance(file, Path)]
-        if any(time.time() - own[2] / 1e9 < _SETTLED_SECONDS for _, own in stamps):
+        if any(time.time() - changed_ns / 1e9 < _SETTLED_SECONDS for _, (_, _, changed_ns) in stamps):
             return 0
         try:
             return digest(self.salt, row.fields, stamps)
@@ -50,9 +52,11 @@ class Passed:
             return 0
 
     def get(self, key: int) -> tuple[Any, ...] | None:
-        return self.records[self.places[key]].item() if key in self.places else None
+        """Return the record that is stored under `key`, if any."""
+        return self.records[self.positions[key]].item() if key in self.positions else None
 
     def save(self, records: np.ndarray) -> None:
+        """Store the records that have a key. A cache that cannot be written is only a warning."""
         records = records[records["key"] != 0]
         if len(records) and not np.array_equal(records, self.records):
             try:

@@ -1,4 +1,4 @@
-"""Media under a name that nothing reads would never be loaded, and the model would learn from the text alone."""
+"""Find media in a column that nothing reads. It would never be loaded, and the model would learn from text alone."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,8 @@ _FIRST_BYTES = re.compile(
 )
 
 
-def check_no_media_is_passed_over(dataset: Dataset, prompt: Prompt) -> None:
+def check_unused_media(dataset: Dataset, prompt: Prompt) -> None:
+    """Raise if a column seems to hold a kind of media that the model supports and the prompt lacks."""
     renamed, present = dataset.settings.columns, {item.kind for item in prompt.media}
     for column, value in prompt.row.items():
         if column in get_args(Column) or column in renamed.values() or value is prompt.row.get("prompt"):
@@ -40,19 +41,19 @@ def check_no_media_is_passed_over(dataset: Dataset, prompt: Prompt) -> None:
 
 
 def _media_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Each place that seems to hold media, as `data.columns` would name it, with its kind."""
+    """Yield each place that seems to hold media, as `data.columns` would name it, with its kind."""
     items = value if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "object" else [value]
-    near = _NEAR_NAME.fullmatch(name.rpartition(".")[2].strip().lower())
-    for at, item in enumerate(items):
+    name_match = _NEAR_NAME.fullmatch(name.rpartition(".")[2].strip().lower())
+    for index, item in enumerate(items):
         if kind := _kind_of(item):
             yield name, kind
         elif isinstance(item, Mapping | list | tuple):
-            place = f"{name}.{at}" if items is value else name
+            place = f"{name}.{index}" if items is value else name
             for key, inner in item.items() if isinstance(item, Mapping) else [("", item)]:
                 yield from _media_in(f"{place}.{key}".rstrip("."), inner)
         is_empty = item is None or (isinstance(item, str | bytes | list | tuple) and not item)
-        if near and not is_empty and not isinstance(value, int | float):  # a number is a count or a flag
-            yield name, {"wav": "audio", "img": "image"}.get(near[1], near[1])
+        if name_match and not is_empty and not isinstance(value, int | float):  # a number is a count or a flag
+            yield name, {"wav": "audio", "img": "image"}.get(name_match[1], name_match[1])
         if isinstance(item, int | float):  # samples or token ids, which may be many
             return
 

@@ -1,4 +1,4 @@
-"""Any clip becomes a mono float32 waveform at the model's rate."""
+"""Decode any clip to a mono float32 waveform at the model's sampling rate."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -18,45 +18,49 @@ from lightrft.types import Media
 _MOST_CHANNELS = 16
 _LOUDEST = 32.0  # float samples may pass 1, but not by 30 dB
 _SLACK_BYTES = 44  # some writers count a WAV's header twice
-_RUN_IN_SECONDS = 1.0  # a decoder needs the packets before a segment
+_PREROLL_SECONDS = 1.0  # a decoder needs the packets before a segment
 
 
 def load_audio(source: Any, base: Path, rate: int, longest: float | None = None, crop: bool = False) -> Media:
     """Decode, mix down and resample. A clip over `longest` seconds is refused, or with `crop` cut at the end."""
     segment, limit = Segment.of(source), longest or LONGEST_SECONDS
-    source, most = segment.source, min(segment.end - segment.start, limit + 1)  # little is read past the limit
+    source = segment.source
+    seconds_to_read = min(segment.end - segment.start, limit + 1)  # little is read past the limit
     if isinstance(source, Mapping) and source.get("array") is not None:
-        name, (frames, own_rate) = IN_MEMORY, _from_array(source)
-        frames = frames[round(segment.start * own_rate) :][: round(most * own_rate)]
+        name = IN_MEMORY
+        frames, stored_rate = _from_array(source)
+        frames = frames[round(segment.start * stored_rate) :][: round(seconds_to_read * stored_rate)]
     elif isinstance(source, float | int) or hasattr(source, "shape"):
         raise UserError("a bare array has no sampling rate. Give {'array': ..., 'sampling_rate': ...}")
     else:
         name, file = locate(source, base)
-        _require_whole(name, file)
+        _require_complete(name, file)
         stated = min(segment.end, _stated_seconds(file)) - segment.start
         if not crop and stated > limit + 1:
             raise _too_long(name, longest)
-        frames, own_rate = _decode(name, file, segment.start, most)
-        if len(frames) / own_rate < min(stated, most) - 0.05:  # FLAC states its samples, not its bytes
+        frames, stored_rate = _decode(name, file, segment.start, seconds_to_read)
+        if len(frames) / stored_rate < min(stated, seconds_to_read) - 0.05:  # FLAC states its samples, not its bytes
             raise _cut_off(name)
-    if len(frames) < round(most * own_rate):
-        segment.require_within(name, segment.start + len(frames) / own_rate)
+    if len(frames) < round(seconds_to_read * stored_rate):
+        segment.require_within(name, segment.start + len(frames) / stored_rate)
     if not len(frames):
         raise UserError(f"{name}: the clip has no samples")
     if not np.isfinite(frames).all():
         raise UserError(f"{name}: the clip has NaN or infinite samples")
     if (peak := np.abs(frames).max()) > _LOUDEST:
         raise UserError(f"{name}: the samples reach {peak:g}. Scale them to between -1 and 1; for 16 bits, by 1/32768")
-    if (too_long := len(frames) > limit * own_rate) and not crop:
+    too_long = len(frames) > limit * stored_rate
+    if too_long and not crop:
         raise _too_long(name, longest)
     waveform = frames.mean(axis=1, dtype=np.float32)
-    if own_rate != rate:
-        waveform = soxr.resample(waveform, own_rate, rate)
-    return Media("audio", name, waveform[: int(limit * rate)], rate, too_long, stored_rate=own_rate, span=segment.span)
+    if stored_rate != rate:
+        waveform = soxr.resample(waveform, stored_rate, rate)
+    waveform = waveform[: int(limit * rate)]
+    return Media("audio", name, waveform, rate, too_long, stored_rate=stored_rate, span=segment.span)
 
 
 def _too_long(name: str, longest: float | None) -> UserError:
-    limit = f"the {longest:g} s that this model hears" if longest else f"the limit of {LONGEST_SECONDS:g} s"
+    limit = f"the {longest:g} s that this model supports" if longest else f"the limit of {LONGEST_SECONDS:g} s"
     remedy = "Shorten it, or give a start and an end" + (", or set data.crop_audio=true" if longest else "")
     return UserError(f"{name}: the clip is longer than {limit}. {remedy}")
 
@@ -65,8 +69,8 @@ def _cut_off(name: str) -> UserError:
     return UserError(f"{name}: the file is cut off before the end that its header states. Copy or download it again")
 
 
-def _require_whole(name: str, file: Path | io.BytesIO) -> None:
-    """libsndfile reads what is left of a WAV or AIFF file without a word."""
+def _require_complete(name: str, file: Path | io.BytesIO) -> None:
+    """Raise for a truncated WAV or AIFF file, which libsndfile would read silently."""
     with file.open("rb") if isinstance(file, Path) else io.BytesIO(file.getvalue()) as stream:
         head, size = stream.read(28), stream.seek(0, io.SEEK_END)
     field = {b"RIFF": head[4:8], b"RF64": head[20:28], b"FORM": head[4:8][::-1]}.get(head[:4], b"")
@@ -91,7 +95,7 @@ def _from_array(source: Mapping[str, Any]) -> tuple[np.ndarray, int]:
 
 
 def _stated_seconds(file: Path | io.BytesIO) -> float:
-    """From the header, or 0 if that does not say for certain. An MP3's length may be a guess."""
+    """Return the length that the header states, or 0 if it is uncertain, as an MP3's is."""
     try:
         with soundfile.SoundFile(_rewound(file)) as sound:
             return sound.frames / sound.samplerate if sound.format != "MP3" and sound.frames < 2**62 else 0.0
@@ -104,7 +108,7 @@ def _rewound(file: Path | io.BytesIO) -> Path | io.BytesIO:
 
 
 def _decode(name: str, file: Path | io.BytesIO, start: float, seconds: float) -> tuple[np.ndarray, int]:
-    """[samples, channels] and the rate. It seeks, so a short part of an hour-long file costs little."""
+    """Return [samples, channels] and the rate. It seeks, so a short part of an hour-long file costs little."""
     try:
         with soundfile.SoundFile(_rewound(file)) as sound:
             if start and sound.format == "MP3":  # libsndfile gives silence for a while after a seek
@@ -117,25 +121,25 @@ def _decode(name: str, file: Path | io.BytesIO, start: float, seconds: float) ->
 
 
 def _decode_container(name: str, file: Path | io.BytesIO, start: float, seconds: float) -> tuple[np.ndarray, int]:
-    """For what libsndfile cannot read: m4a, webm, the sound of a video."""
+    """Decode with FFmpeg what libsndfile cannot read: m4a, webm, the sound of a video."""
     try:
         with av.open(file if isinstance(file, io.BytesIO) else str(file.absolute()), "r") as container:
             if not container.streams.audio:
                 raise UserError(f"{name}: the file has no sound track")
             stream = container.streams.audio[0]
-            rate, chunks, at = stream.rate, [np.zeros(0, np.float32)], 0
+            rate, chunks, position = stream.rate, [np.zeros(0, np.float32)], 0
             first, last = round(start * rate), round(start * rate) + round(seconds * rate)
             origin = float((stream.start_time or 0) * (stream.time_base or 0))
-            if has_sought := start > _RUN_IN_SECONDS:
-                container.seek(int((origin + start - _RUN_IN_SECONDS) * av.time_base))
+            if has_sought := start > _PREROLL_SECONDS:
+                container.seek(int((origin + start - _PREROLL_SECONDS) * av.time_base))
             to_float = av.AudioResampler(format="fltp", rate=rate)
             for number, frame in enumerate(_frames(container, stream)):
                 if has_sought and number == 0:
-                    at = round((frame.time - origin) * rate)
+                    position = round((frame.time - origin) * rate)
                 for part in to_float.resample(frame):
-                    chunks.append(part.to_ndarray().mean(axis=0, dtype=np.float32)[max(0, first - at) :])
-                    at += part.samples
-                if at >= last:
+                    chunks.append(part.to_ndarray().mean(axis=0, dtype=np.float32)[max(0, first - position) :])
+                    position += part.samples
+                if position >= last:
                     break
     except (av.FFmpegError, ValueError, TypeError):
         raise UserError(f"{name}: this is not audio that can be decoded") from None
@@ -143,7 +147,7 @@ def _decode_container(name: str, file: Path | io.BytesIO, start: float, seconds:
 
 
 def _frames(container: Any, stream: Any) -> Iterator[Any]:
-    """The last packet alone may be invalid: MP3 files often end in a tag or a stray byte."""
+    """Yield decoded frames. Only the last packet may be invalid: MP3 files often end in a tag or a stray byte."""
     failure = None
     for packet in container.demux(stream):
         if failure and packet.size:

@@ -1,4 +1,4 @@
-"""Any picture becomes upright 8-bit RGB, as a viewer would show it."""
+"""Decode any image to upright 8-bit RGB, as a viewer would show it."""
 
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ _NEARLY_WHITE = 230
 
 
 def load_image(source: Any, base: Path) -> Media:
+    """Decode a path, bytes, a PIL image or a uint8 array. A relative path starts at `base`."""
     if isinstance(source, np.ndarray):
         source = _from_array(source)
     name, file = (IN_MEMORY, None) if isinstance(source, Image.Image) else locate(source, base)
@@ -45,7 +46,7 @@ def _as_shown(picture: Image.Image, name: str) -> np.ndarray:
 
 
 def _to_eight_bits(picture: Image.Image, name: str) -> Image.Image:
-    """Pillow would clip deep grey levels at 255, which turns most such pictures white."""
+    """Scale deep grey levels to 8 bits. Pillow would clip them at 255, which turns most such images white."""
     levels = np.asarray(picture, np.float64)
     # No header says how many of the bits are used. Cameras and scanners use 8, 10, 12, 14 or 16.
     whites = (1,) if picture.mode == "F" else tuple(2**bits - 1 for bits in range(8, 17, 2))
@@ -56,7 +57,7 @@ def _to_eight_bits(picture: Image.Image, name: str) -> Image.Image:
 
 
 def _flattened(picture: Image.Image) -> Image.Image:
-    """On white, or on black if all that is drawn is white."""
+    """Lay a transparent image on white, or on black if all that is drawn is white."""
     drawn = np.asarray(picture.convert("L"))[np.asarray(picture.getchannel("A")) > 0]
     colour = "black" if drawn.size and drawn.min() >= _NEARLY_WHITE else "white"
     return Image.alpha_composite(Image.new("RGBA", picture.size, colour), picture)

@@ -1,4 +1,4 @@
-"""Where an item of media comes from: a path, or bytes in the row."""
+"""Resolve an item of media to something to open: a path, or bytes in the row."""
 
 import base64
 import io
@@ -12,7 +12,7 @@ MOST_PIXELS = 80_000_000  # of a picture or a frame
 
 
 def locate(source: Any, base: Path) -> tuple[str, Path | io.BytesIO]:
-    """A name for messages, and something to open. Relative paths start at `base`, the data file's folder."""
+    """Return a name for messages, and the file or buffer. Relative paths start at `base`, the data file's folder."""
     if isinstance(source, str) and source.startswith("data:") and ";base64," in source[:100]:
         try:
             source = base64.b64decode(source.partition(",")[2])
@@ -36,5 +36,6 @@ def locate(source: Any, base: Path) -> tuple[str, Path | io.BytesIO]:
 
 
 def check_pixels(name: str, width: int, height: int) -> None:
+    """Raise if an image or a video frame is too large to decode."""
     if width * height > MOST_PIXELS:
         raise UserError(f"{name}: {width} x {height} pixels are over the limit of {MOST_PIXELS:,}. Scale it down")

@@ -1,4 +1,4 @@
-"""A part of a long recording, between `start` and `end` in seconds."""
+"""Segments: the part of a long recording between `start` and `end`, in seconds."""
 
 import math
 from dataclasses import dataclass
@@ -12,19 +12,24 @@ _SLACK_SECONDS = 0.05  # annotations round their times
 
 @dataclass(frozen=True)
 class Segment:
+    """A clip's or video's source, with the start and end to decode."""
+
     source: Any
     start: float = 0.0
     end: float = math.inf
 
     @classmethod
     def of(cls, source: Any) -> "Segment":
+        """Return `source` if it is a segment, or else a segment of its full length."""
         return source if isinstance(source, Segment) else cls(source)
 
     @property
     def span(self) -> tuple[float, float] | None:
+        """The start and end, or None for the full recording."""
         return (self.start, self.end) if self.start or self.end < math.inf else None
 
     def require_within(self, name: str, seconds: float) -> None:
+        """Raise if the segment passes the end of a recording of `seconds`."""
         if self.span and (self.start >= seconds or seconds + _SLACK_SECONDS < self.end < math.inf):
             raise UserError(
                 f"{name}: the segment from {self.start:g} to {self.end:g} s passes the end of the recording. "
@@ -33,7 +38,7 @@ class Segment:
 
 
 def cut(source: Any, start: Any, end: Any) -> Any:
-    """`source` itself, if neither time is given."""
+    """Wrap `source` in a `Segment`, unless neither time is given."""
     first, last = _seconds(start), _seconds(end)
     if first is None and last is None:
         return source
@@ -49,7 +54,7 @@ def _seconds(time: Any) -> float | None:
     if time is None or time == "" or time != time:
         return None
     try:
-        seconds = sum(float(own) * 60**at for at, own in enumerate(reversed(str(time).split(":", 2))))
+        seconds = sum(float(part) * 60**power for power, part in enumerate(reversed(str(time).split(":", 2))))
     except ValueError:
         seconds = math.nan
     if not math.isfinite(seconds):

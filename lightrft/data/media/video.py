@@ -1,4 +1,4 @@
-"""A video becomes evenly spaced frames. The others are dropped as they are decoded."""
+"""Decode a video to evenly spaced frames. The others are dropped as they are decoded."""
 
 import io
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _SLACK_SECONDS = 1e-3  # containers round their timestamps
 
 
 def load_video(source: Any, base: Path, settings: VideoConfig, most_pixels: int) -> Media:
-    """Frames over the whole length, each upright and of at most `most_pixels`.
+    """Decode frames that span the full length, each upright and of at most `most_pixels`.
 
     Their count is even, because Qwen's encoders take frames in pairs.
     """
@@ -30,9 +30,10 @@ def load_video(source: Any, base: Path, settings: VideoConfig, most_pixels: int)
             if not container.streams.video:
                 raise UserError(f"{name}: the file has no picture track")
             check_pixels(name, container.streams.video[0].width, container.streams.video[0].height)
-            origin, whole = _extent(container)
-        segment.require_within(name, whole)
-        if (seconds := min(whole, segment.end) - segment.start) > LONGEST_SECONDS:
+            origin, duration = _extent(container)
+        segment.require_within(name, duration)
+        seconds = min(duration, segment.end) - segment.start
+        if seconds > LONGEST_SECONDS:
             raise UserError(f"{name}: the video is over the limit of {LONGEST_SECONDS:g} s. Give a start and an end")
         wanted = 2 * max(1, round(seconds * settings.fps / 2))
         count = min(wanted, settings.max_frames // 2 * 2)
@@ -58,7 +59,7 @@ def _frame_seconds(stream: Any) -> float:
 
 
 def _extent(container: Any) -> tuple[float | None, float]:
-    """The first frame's time and the length, from the packets: headers are often missing or wrong."""
+    """Return the first frame's time and the duration, from the packets: headers are often missing or wrong."""
     stream = container.streams.video[0]
     stamps = [packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard]
     if not stamps or None in stamps:
@@ -68,7 +69,7 @@ def _extent(container: Any) -> tuple[float | None, float]:
 
 
 def _shown_at(container: Any, times: np.ndarray, start: float | None) -> Iterator[Any]:
-    """The frame that is on the screen at each of `times`, in seconds from `start` or else the first frame."""
+    """Yield the frame that is on the screen at each of `times`, in seconds from `start` or else the first frame."""
     stream = container.streams.video[0]
     stream.thread_type = "AUTO"
     shown, done = None, 0
@@ -77,7 +78,8 @@ def _shown_at(container: Any, times: np.ndarray, start: float | None) -> Iterato
         start = time if start is None else start
         while times[done] + _SLACK_SECONDS < time - start:
             yield frame if shown is None else shown
-            if (done := done + 1) == len(times):
+            done += 1
+            if done == len(times):
                 return
         shown = frame
     if shown is not None:
@@ -85,7 +87,7 @@ def _shown_at(container: Any, times: np.ndarray, start: float | None) -> Iterato
 
 
 def _pictures(frames: Iterator[Any], most_pixels: int) -> list[np.ndarray]:
-    """[height, width, 3] each, at the first frame's size and turn."""
+    """Convert frames to [height, width, 3] arrays, at the first frame's size and rotation."""
     pictures: list[np.ndarray] = []
     for frame in frames:
         if not pictures:

@@ -1,12 +1,19 @@
-"""The rows of one file or one Python object. They stay in a compact form until one is asked for."""
+"""A table: the rows of one file or Python object, kept in a compact form until one is asked for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lightrft.errors import UserError
+
+_MOST_LISTED = 50
+LineError = tuple[str, str]  # what is wrong with which line, and the remedy
+
 
 class Lazy(Sequence[Any]):
+    """A sequence that builds each of its elements from a compact item, every time it is indexed."""
+
     def __init__(self, items: Sequence[Any], build: Callable[[Any], Any]) -> None:
         self.items, self.build = items, build
 
@@ -23,7 +30,18 @@ class Cells(dict[str, str | None]):
 
 @dataclass
 class Table:
+    """A source's rows, with their column names and the folder that their relative paths start from."""
+
     name: str
     rows: Sequence[Any]
     columns: set[str]  # that any row has
-    base: Path = field(default_factory=Path.cwd)  # where its relative paths start
+    base: Path = field(default_factory=Path.cwd)
+
+
+def bad_lines(path: Path, errors: list[LineError]) -> UserError:
+    """Build one error that lists a file's unreadable lines and their remedies."""
+    lines = [f"  {problem}" for problem, _ in errors[:_MOST_LISTED]]
+    if left := len(errors) - len(lines):
+        lines.append(f"  and {left:,} more")
+    remedies = dict.fromkeys(remedy for _, remedy in errors)
+    return UserError("\n".join([f"{len(errors):,} lines of {path} cannot be read:", *lines, *remedies]))
