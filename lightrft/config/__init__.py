@@ -19,6 +19,8 @@ from lightrft.config.train import TrainConfig
 
 
 class Config(Section):
+    """All settings of a run, by section. `Config.load` reads one from a YAML file or a dict."""
+
     model: ModelConfig
     data: DataConfig = DataConfig()
     rewards: dict[str, float] = Field({}, description="A built-in name or file.py:function, and its weight.")
@@ -55,11 +57,14 @@ class Config(Section):
 
 
 def importance_level(config: Config) -> str:
+    """Return the level of the importance-sampling correction, with `auto` resolved: token, sequence or none."""
     level = config.algorithm.importance.level
-    return level if level != "auto" else "none" if config.rollout.is_on_policy else "token"
+    if level == "auto":
+        return "none" if config.rollout.is_on_policy else "token"
+    return level
 
 
 def longest_allowed(config: Config) -> int | None:
-    """The most tokens of a prompt with its completion, for an engine that cannot know its prompts beforehand."""
+    """Return the most tokens of a prompt with its completion, for an engine that cannot see its prompts first."""
     limit = config.data.max_prompt_tokens
     return limit and limit + max(config.rollout.max_new_tokens, config.eval.max_new_tokens)

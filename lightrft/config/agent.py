@@ -9,9 +9,11 @@ from lightrft.config.section import Section, Share
 
 
 class ReplayConfig(Section):
+    """WebRL's experience replay, which picks stored actions by their perplexity."""
+
     ratio: PositiveFloat = Field(2.0, description="Replayed pairs are at most this many times the fresh ones.")
-    min_perplexity: float = Field(1 / 0.95, ge=1, description="An action below this is too well known to replay.")
-    max_perplexity: float = Field(2.0, gt=1, description="And one above this too strange.")
+    min_perplexity: float = Field(1 / 0.95, ge=1, description="An action of lower perplexity is not replayed.")
+    max_perplexity: float = Field(2.0, gt=1, description="An action of higher perplexity is not replayed.")
     max_scored: PositiveInt | None = Field(None, description="Stored pairs that a phase tries at most. Default: all.")
 
     @model_validator(mode="after")
@@ -22,11 +24,13 @@ class ReplayConfig(Section):
 
 
 class CurriculumConfig(Section):
+    """The self-evolving curriculum, which proposes new tasks from the failed ones."""
+
     proposer: str = Field(description="file.py:function, or chat. It derives new tasks from the failed ones.")
     chat: ChatConfig | None = Field(None, description="The endpoint that the proposer `chat` asks.")
-    share: Share = Field(1.0, description="The most of a phase's tasks that are proposed. Rows of the data fill up.")
-    min_value: float = Field(0.05, ge=0, le=1, description="webrl's critic must value a new task at least so high.")
-    max_value: float = Field(0.75, ge=0, le=1, description="And at most so high.")
+    share: Share = Field(1.0, description="The largest share of a phase's tasks that is proposed. The rest are rows.")
+    min_value: float = Field(0.05, ge=0, le=1, description="A new task's lowest allowed value, by webrl's critic.")
+    max_value: float = Field(0.75, ge=0, le=1, description="A new task's highest allowed value, by webrl's critic.")
 
     @model_validator(mode="after")
     def _agrees(self) -> Self:
@@ -38,6 +42,8 @@ class CurriculumConfig(Section):
 
 
 class AgentConfig(Section):
+    """The environment, and how its multi-turn episodes are played."""
+
     environment: str = Field(pattern=r"\.py:\w+$", description="file.py:Class.")
     options: dict[str, Any] = Field({}, description="Keyword arguments of that class.")
     max_turns: PositiveInt = Field(10, description="An episode ends after this many actions, with what it has earned.")

@@ -13,6 +13,8 @@ Name = Literal[
 
 
 class KLConfig(Section):
+    """The KL penalty against the reference policy."""
+
     coef: NonNegativeFloat | None = Field(None, description="Weight of the KL term. With 0 there is no reference.")
     estimator: str | None = Field(None, description="k1, k2, k3 or file.py:function.")
     place: Literal["loss", "reward"] | None = Field(None, description="loss or reward.")
@@ -20,36 +22,48 @@ class KLConfig(Section):
     horizon: PositiveInt = Field(10_000, description="Completions over which coef adapts by at most a fifth.")
     stop_at: PositiveFloat | None = Field(None, description="A step's updates end at this KL from its old policy.")
     refresh_every: PositiveInt | None = Field(None, description="Steps after which the policy becomes the reference.")
-    clamp: PositiveFloat | None = Field(None, description="The largest size of one token's KL.")
+    clamp: PositiveFloat | None = Field(None, description="The cap on the magnitude of one token's KL.")
 
 
 class ClipConfig(Section):
+    """PPO-style clipping of the ratio to the old policy."""
+
     low: Share | None = Field(None, description="The ratio to the old policy is clipped below at 1 - low.")
-    high: PositiveFloat | None = Field(None, description="And above at 1 + high.")
+    high: PositiveFloat | None = Field(None, description="The ratio is clipped above at 1 + high.")
     dual: float | None = Field(None, gt=1, description="The largest ratio that counts with a negative advantage.")
 
 
 class DriftConfig(Section):
+    """CPGD's policy drift term."""
+
     coef: NonNegativeFloat = Field(0.1, description="Weight of CPGD's pull towards the old policy.")
-    cap: PositiveFloat = Field(2.0, description="The most of ratio - 1 that counts in it.")
+    cap: PositiveFloat = Field(2.0, description="The cap on ratio - 1 in that term.")
 
 
 class EntropyConfig(Section):
+    """The entropy bonus, and training on high-entropy tokens only."""
+
     coef: NonNegativeFloat = Field(0.0, description="Weight of the entropy bonus.")
     top_share: Share = Field(1.0, description="Only this share of a step's tokens, highest entropy first, trains.")
 
 
 class ShapingConfig(Section):
+    """Normalisation and clipping of rewards."""
+
     normalize: bool = Field(False, description="Give a step's rewards a mean of 0 and a deviation of 1.")
     clip: PositiveFloat | None = Field(None, description="Then clip them to plus or minus this.")
 
 
 class OverlongConfig(Section):
+    """DAPO's overlong reward shaping."""
+
     factor: NonNegativeFloat | None = Field(None, description="DAPO's penalty on a completion of max_new_tokens.")
-    buffer: PositiveInt | None = Field(None, description="It rises over this many last tokens. Default: a fifth.")
+    buffer: PositiveInt | None = Field(None, description="Last tokens over which it rises. Default: a fifth.")
 
 
 class CriticConfig(Section):
+    """The value model of PPO and WebRL."""
+
     lr: PositiveFloat | None = Field(None, description="The critic's learning rate. Default: 5 x train.lr.")
     warmup_steps: NonNegativeInt = Field(0, description="First steps in which only the critic learns.")
     clip: PositiveFloat | None = Field(0.2, description="How far a value may move within a step, in the value loss.")
@@ -57,19 +71,25 @@ class CriticConfig(Section):
 
 
 class WebRLConfig(Section):
+    """WebRL's loss and advantage."""
+
     beta: PositiveFloat = Field(0.1, description="An action's log-prob may move by its advantage / beta in a phase.")
     lam: float = Field(0.5, ge=0, le=1, description="The advantage's weight on the next state, against the outcome.")
 
 
 class ImportanceConfig(Section):
+    """Truncated importance sampling, which corrects for a sampler that differs from the policy."""
+
     level: Literal["auto", "token", "sequence", "none"] = Field(
         "auto",
-        description="Of the weight policy / sampler. auto: token with vLLM, SGLang or staleness, else none.",
+        description="Where policy / sampler weighs the loss. auto: token with vLLM, SGLang or staleness, else none.",
     )
-    cap: float = Field(2.0, ge=1, description="The largest such weight.")
+    cap: float = Field(2.0, ge=1, description="The cap on the importance weight.")
 
 
 class AlgorithmConfig(Section):
+    """The RL algorithm: a preset, and the keys that override its parts."""
+
     name: Name = Field("grpo", description="The [preset](algorithms.md), which fills the keys here that are null.")
     advantage: str | None = Field(
         None, description="group_norm, group_mean, rloo, reinforce, reinforce_baseline, gae, webrl or file.py:function."

@@ -6,4 +6,6 @@ from lightrft.config.rollout import Sampling
 
 
 class EvalConfig(Sampling):
+    """How held-out rows are sampled, and how often during training."""
+
     every: PositiveInt | None = Field(100, description="Steps between evaluations, beside the first and last.")

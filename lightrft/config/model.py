@@ -10,6 +10,8 @@ Part = Literal["encoder", "projector", "language"]
 
 
 class LoraConfig(Section):
+    """New LoRA adapters."""
+
     rank: PositiveInt = Field(16, description="Rank of the adapters on the trained encoder's and decoder's layers.")
     alpha: PositiveFloat | None = Field(None, description="Adapters are scaled by alpha / rank. Default: 2 x rank.")
     target_modules: list[str] = Field(
@@ -18,6 +20,8 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
+    """The model to load, its precision and device, and which of its parts train."""
+
     path: str = Field(min_length=1, description="A hub name or a folder.")
     lora: LoraConfig | None = Field(None, description="Leave out to train full weights.")
     adapter: str | None = Field(
@@ -30,7 +34,7 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="auto: bfloat16 on a GPU that supports it, else float32."
     )
-    share_prompts: bool = Field(True, description="false takes the plain path: one stock forward per sample.")
+    share_prompts: bool = Field(True, description="false: the per-sample fallback, a Hugging Face forward each.")
     encoder_cache_gb: NonNegativeFloat = Field(1.0, description="GiB of host memory for a frozen encoder's outputs.")
 
     @property
@@ -44,9 +48,7 @@ class ModelConfig(Section):
             raise ValueError("lora has no effect when only the projector trains. Set model.lora=null")
         if self.quantize and "language" in self.train and not self.has_adapters:
             raise ValueError("4-bit weights cannot train, so quantize needs adapters. Set model.lora.rank=16")
-        if "encoder" in self.train and self.encoder_cache_gb not in (
-            0,
-            type(self).model_fields["encoder_cache_gb"].default,
-        ):
+        default_cache_gb = type(self).model_fields["encoder_cache_gb"].default
+        if "encoder" in self.train and self.encoder_cache_gb not in (0, default_cache_gb):
             raise ValueError("encoder_cache_gb has no effect while the encoder trains. Remove it")
         return self

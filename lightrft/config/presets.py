@@ -1,4 +1,4 @@
-"""What each algorithm's name stands for, and which keys could have no effect under it."""
+"""The algorithms' presets, and the check for keys that could have no effect under one."""
 
 from dataclasses import dataclass, fields, replace
 from functools import reduce
@@ -12,7 +12,7 @@ from lightrft.utils.console import warn
 
 @dataclass(frozen=True)
 class Preset:
-    """Each field is the key of `algorithm` that has a dot for its underscore."""
+    """The settings that an algorithm's name stands for. A field such as `kl_coef` is the key `algorithm.kl.coef`."""
 
     advantage: str = "group_norm"
     loss: str = "clip"
@@ -33,18 +33,18 @@ class Preset:
         return self.advantage in ("reinforce", "reinforce_baseline", "gae")
 
 
-# With one update a step the ratio is 1 and all the losses are the same, so those that are about it take two.
-_TWICE = Preset(minibatches=2)
+# With one update a step the ratio is 1 and all the losses are the same, so presets that act on the ratio take two.
+_TWO_UPDATES = Preset(minibatches=2)
 _KL_IN_REWARD = Preset(kl_coef=0.01, kl_estimator="k1", kl_place="reward")
 _BY_TOKEN = replace(_KL_IN_REWARD, whiten=True, aggregation="token_mean")
 PRESETS: dict[Name, Preset] = {
     "grpo": Preset(kl_coef=0.04),
     "dr_grpo": Preset(advantage="group_mean", aggregation="constant"),
-    "dapo": replace(_TWICE, aggregation="token_mean", filter="mixed", clip_high=0.28, overlong_factor=1.0),
-    "gspo": replace(_TWICE, loss="gspo", clip_low=3e-4, clip_high=4e-4),
-    "gmpo": replace(_TWICE, loss="gmpo", clip_low=0.4, clip_high=0.4),
-    "cispo": replace(_TWICE, loss="cispo", aggregation="token_mean", clip_low=1.0, clip_high=4.0),
-    "cpgd": replace(_TWICE, loss="cpgd", aggregation="token_mean"),
+    "dapo": replace(_TWO_UPDATES, aggregation="token_mean", filter="mixed", clip_high=0.28, overlong_factor=1.0),
+    "gspo": replace(_TWO_UPDATES, loss="gspo", clip_low=3e-4, clip_high=4e-4),
+    "gmpo": replace(_TWO_UPDATES, loss="gmpo", clip_low=0.4, clip_high=0.4),
+    "cispo": replace(_TWO_UPDATES, loss="cispo", aggregation="token_mean", clip_low=1.0, clip_high=4.0),
+    "cpgd": replace(_TWO_UPDATES, loss="cpgd", aggregation="token_mean"),
     "rloo": replace(_KL_IN_REWARD, advantage="rloo"),
     "reinforce_pp": replace(_BY_TOKEN, advantage="reinforce"),
     "reinforce_pp_baseline": replace(_BY_TOKEN, advantage="reinforce_baseline"),
@@ -55,7 +55,7 @@ SINGLE_TURN = [name for name in PRESETS if name != "webrl"]
 
 
 def resolve(config: Config) -> Preset:
-    """The named preset, with the config's own values in their places."""
+    """Return the named preset, overridden by the keys that the config sets."""
     preset = PRESETS[config.algorithm.name]
     preset = replace(preset, minibatches=min(preset.minibatches, config.rollout.prompts))
     given = {field.name: _value(config.algorithm, field.name.replace("_", ".")) for field in fields(Preset)}
@@ -63,6 +63,7 @@ def resolve(config: Config) -> Preset:
 
 
 def check_algorithm(config: Config) -> None:
+    """Raise if the algorithm's keys contradict the rest of the config, or could have no effect."""
     settings, rollout, chosen = config.algorithm, config.rollout, resolve(config)
     if rollout.samples < 2 and (chosen.advantage not in ("reinforce", "gae", "webrl") or chosen.filter == "mixed"):
         raise UserError(f"{settings.name} compares the completions of a group, so rollout.samples must be at least 2.")
@@ -75,7 +76,7 @@ def check_algorithm(config: Config) -> None:
     if chosen.minibatches * settings.epochs == 1 and chosen.loss == PRESETS[settings.name].loss != "clip":
         warn(f"With one update a step the ratio is always 1, so {settings.name}'s loss is the plain policy gradient.")
     preset, defaults = PRESETS[settings.name], AlgorithmConfig()
-    for keys, why in _idle_keys(settings, chosen).items():
+    for keys, why in _ineffective_keys(settings, chosen).items():
         for key in keys.split() if why else ():
             value, default = _value(settings, key), _value(defaults, key)
             if value not in (default, getattr(preset, key.replace(".", "_"), default)):
@@ -94,17 +95,17 @@ def _check_agent(config: Config, chosen: Preset) -> None:
         raise UserError(f"agent.curriculum.{min(band)} has no effect without webrl's critic.")
 
 
-def _idle_keys(settings: AlgorithmConfig, chosen: Preset) -> dict[str, str | bool]:
-    """Keys, and why they could have no effect, if that is so."""
+def _ineffective_keys(settings: AlgorithmConfig, chosen: Preset) -> dict[str, str | bool]:
+    """Map space-separated keys to why they could have no effect, or to False if they can."""
     once = chosen.minibatches * settings.epochs == 1 and (
         "with one update a step, where the ratio is always 1. Raise algorithm.minibatches or algorithm.epochs"
     )
-    is_own_loss = ":" in chosen.loss
+    is_custom_loss = ":" in chosen.loss
     is_scale_free = chosen.advantage == "group_norm" and not (chosen.kl_coef and chosen.kl_place == "reward")
     return {
         "clip.low clip.high clip.dual drift.coef drift.cap kl.stop_at critic.clip": once,
-        "loss": not is_own_loss and once,
-        "clip.low clip.high": (is_own_loss or chosen.loss == "webrl") and "on this loss",
+        "loss": not is_custom_loss and once,
+        "clip.low clip.high": (is_custom_loss or chosen.loss == "webrl") and "on this loss",
         "clip.dual": chosen.loss not in ("clip", "gspo") and "unless algorithm.loss is clip or gspo",
         "drift.coef drift.cap": chosen.loss != "cpgd" and "unless algorithm.loss is cpgd",
         "kl.estimator kl.place kl.target kl.refresh_every kl.clamp": not chosen.kl_coef and "while kl.coef is 0",

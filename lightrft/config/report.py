@@ -10,6 +10,8 @@ PAGE_MB = 20.0
 
 
 class WandbConfig(Section):
+    """Logging to Weights & Biases."""
+
     project: str = Field("lightrft", description="The project in Weights & Biases.")
     entity: str | None = Field(None, description="The team. Default: your own account.")
     name: str | None = Field(None, description="The run's name. Default: that of its folder.")
@@ -17,7 +19,11 @@ class WandbConfig(Section):
 
 
 class ReportConfig(Section):
-    every_seconds: PositiveFloat | None = Field(60.0, description="Between refreshes of report.html. null: at the end.")
+    """The HTML report, and where else metrics and samples are logged."""
+
+    every_seconds: PositiveFloat | None = Field(
+        60.0, description="Time between updates of report.html. null: at the end."
+    )
     max_mb: float = Field(
         PAGE_MB, ge=0.1, description="The largest size of report.html. Fewer samples are shown to fit."
     )

@@ -8,6 +8,8 @@ from lightrft.config.section import Section, Url
 
 
 class ServiceConfig(Section):
+    """The address, API key, timeout and retries of an HTTP service."""
+
     url: Url = Field(description="The service's address.")
     key_variable: str | None = Field(None, description="The name of the environment variable that holds its API key.")
     concurrency: PositiveInt = Field(16, description="Requests in flight at once.")
@@ -16,10 +18,14 @@ class ServiceConfig(Section):
 
 
 class HttpConfig(ServiceConfig):
+    """The remote reward service of the reward `http`."""
+
     columns: list[str] = Field([], description="The row's columns that are sent beside the prompt and the completion.")
 
 
 class ChatConfig(ServiceConfig):
+    """A chat model behind an OpenAI-compatible API."""
+
     url: Url = Field(description="The base address of an OpenAI-compatible API. It usually ends in /v1.")
     model: str = Field(min_length=1, description="The model's name there.")
     temperature: NonNegativeFloat | None = Field(0.0, description="null sends none, for a model that refuses it.")
@@ -33,15 +39,21 @@ class ChatConfig(ServiceConfig):
 
 
 class JudgeConfig(ChatConfig):
+    """The chat model and the question of the reward `judge`."""
+
     template: str = Field(description="The question, in Jinja, over prompt, completion and the row's columns.")
     max_score: PositiveInt = Field(10, description="The judge scores from 0 to this, which becomes a reward of 1.")
 
 
 class RewardModelConfig(Section):
+    """The reward model of the reward `model`."""
+
     path: str = Field(min_length=1, description="A model that `lightrft reward-model` wrote: a folder or a hub name.")
 
 
 class RewardSettings(Section):
+    """The settings of the built-in rewards that need any."""
+
     model: RewardModelConfig | None = Field(None, description="For the reward `model`.")
     http: HttpConfig | None = Field(None, description="For the reward `http`.")
     judge: JudgeConfig | None = Field(None, description="For the reward `judge`.")

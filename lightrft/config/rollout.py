@@ -8,7 +8,7 @@ from lightrft.config.section import Section, Share, Url
 
 
 class Sampling(Section):
-    """All that shapes a sample. Nothing is taken from the checkpoint's generation config."""
+    """The sampling parameters. Nothing is taken from the checkpoint's generation config."""
 
     samples: PositiveInt = Field(1, description="Completions for each prompt.")
     max_new_tokens: PositiveInt = Field(256, description="A completion with no stop token by then is truncated.")
@@ -24,13 +24,19 @@ class Sampling(Section):
 
 
 class FireConfig(Section):
-    temperature: PositiveFloat = Field(30.0, description="Of the first token.")
-    top_k: PositiveInt = Field(16, description="It is drawn from this many of the likeliest.")
+    """FIRE sampling, which draws each completion's first token at a high temperature."""
+
+    temperature: PositiveFloat = Field(30.0, description="The temperature of the first token.")
+    top_k: PositiveInt = Field(16, description="The first token is drawn from this many of the likeliest.")
 
 
 class RolloutConfig(Sampling):
+    """How training samples its completions, and on which engine."""
+
     samples: PositiveInt = Field(8, description="Completions for each prompt: the size of a group.")
-    temperature: PositiveFloat = Field(1.0, description="Of the sampler, and of every log-prob in the loss.")
+    temperature: PositiveFloat = Field(
+        1.0, description="The temperature of sampling, and of every log-prob in the loss."
+    )
     fire: FireConfig | None = Field(None, description="FIRE sampling: draw each first token hotter than the rest.")
     engine: Literal["builtin", "vllm", "sglang"] = Field("builtin", description="builtin, vllm or sglang.")
     prompts: PositiveInt = Field(16, description="Rows in a step, for sft too.")
@@ -45,9 +51,9 @@ class RolloutConfig(Sampling):
     overlap: bool = Field(False, description="Servers sample the next batch while this one trains.")
     timeout: PositiveFloat = Field(1800.0, description="Seconds for a server to start, and for each request.")
     sync_folder: str | None = Field(None, description="A folder that the servers see too. Default: weights go by HTTP.")
-    tensor_parallel: PositiveInt = Field(1, description="GPUs that vLLM or SGLang spreads its model over.")
+    tensor_parallel: PositiveInt = Field(1, description="GPUs that vLLM or SGLang shards its model over.")
     memory_share: Share | None = Field(
-        None, description="Of a whole GPU, for vLLM or SGLang. Colocated default: from the [memory plan](memory.md)."
+        None, description="vLLM's or SGLang's share of a GPU. Colocated default: from the [memory plan](memory.md)."
     )
     engine_args: dict[str, Any] = Field({}, description="More arguments for vLLM or SGLang, by their Python names.")
 

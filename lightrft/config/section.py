@@ -16,11 +16,13 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class Section(BaseModel):
+    """The base of every config section. It refuses unknown keys, and validates on assignment."""
+
     model_config = ConfigDict(extra="forbid", validate_assignment=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+    def _coerce(cls, value: Any, info: ValidationInfo) -> Any:
         field = cls.model_fields[str(info.field_name)]
         if isinstance(value, bool) and field.annotation not in (bool, bool | None):
             raise ValueError(f"{str(value).lower()} is not a value for this key; null turns an optional one off")
@@ -35,11 +37,13 @@ S = TypeVar("S", bound=Section)
 
 
 def subsection(field: FieldInfo) -> type[Section] | None:
+    """Return the section class that a field holds, or None for a plain key."""
     options = (field.annotation, *get_args(field.annotation))
     return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
 def all_keys(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Yield every dotted key under `section`, with its field."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         if inner := subsection(field):
@@ -68,6 +72,7 @@ def _parse(text: str, origin: str) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a YAML file of keys and values. A key that appears twice is an error."""
     values = _parse(read_text(path), str(path))
     if not isinstance(values, dict):
         raise UserError(f"{path} should hold keys and values, such as 'model: {{path: ...}}'.")
@@ -75,13 +80,14 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def apply_override(root: type[Section], values: dict[str, Any], override: str) -> dict[str, Any]:
-    """A copy of `values` with one `dotted.key=value` set."""
+    """Return a copy of `values` with one `dotted.key=value` set."""
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"'{override}' is not an override. Write key=value, such as train.steps=100.")
     fields = dict(all_keys(root))
     # The keys of a mapping may hold dots themselves, as in rewards.my.py:score=1.
-    mapping = next((k for k, f in fields.items() if get_origin(f.annotation) is dict and key.startswith(f"{k}.")), None)
+    mappings = (name for name, field in fields.items() if get_origin(field.annotation) is dict)
+    mapping = next((name for name in mappings if key.startswith(f"{name}.")), None)
     if key not in fields and not mapping:
         raise UserError(_unknown(root, key))
     path = [*mapping.split("."), key[len(mapping) + 1 :]] if mapping else key.split(".")
@@ -120,6 +126,7 @@ def _explain(root: type[Section], error: Mapping[str, Any]) -> str:
 
 
 def validate(root: type[S], values: dict[str, Any]) -> S:
+    """Build the section `root` from `values`, or raise one `UserError` with a line for each bad key."""
     try:
         return root.model_validate(values)
     except ValidationError as failure:

@@ -8,11 +8,13 @@ from lightrft.config.section import Section
 
 
 class TrainConfig(Section):
+    """The length of the run, the optimiser, checkpoints and parallelism."""
+
     steps: PositiveInt | None = Field(None, description="Steps to train.")
     epochs: PositiveFloat | None = Field(None, description="Passes over the data, instead of steps. Default: 1.")
     lr: NonNegativeFloat = Field(1e-6, description="AdamW's learning rate.")
     warmup_steps: NonNegativeInt = Field(0, description="Steps over which the rate rises linearly.")
-    schedule: Literal["constant", "linear", "cosine"] = Field("constant", description="Its decay to 0 after that.")
+    schedule: Literal["constant", "linear", "cosine"] = Field("constant", description="The learning rate's decay to 0.")
     weight_decay: NonNegativeFloat = Field(0.0, description="AdamW's weight decay.")
     optimizer: Literal["adamw", "adamw_8bit"] = Field(
         "adamw", description="adamw, or adamw_8bit, which keeps Adam's moments in 8 bits through bitsandbytes."
@@ -22,7 +24,7 @@ class TrainConfig(Section):
     )
     adam_epsilon: PositiveFloat = Field(1e-8, description="Added to the denominator of Adam's update.")
     max_grad_norm: PositiveFloat | None = Field(1.0, description="The gradient is clipped to this norm.")
-    seed: int = Field(0, ge=0, lt=2**63, description="Of the rows' order, the samples and new adapters.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Seeds the rows' order, sampling and new adapters.")
     micro_batch_tokens: PositiveInt = Field(
         4096,
         description="Tokens in one forward pass. It changes no result. Left unset, the [memory plan](memory.md) "
@@ -32,12 +34,12 @@ class TrainConfig(Section):
         False, description="Recompute activations to save memory. Left unset, the [memory plan](memory.md) chooses it."
     )
     save_every: PositiveInt | None = Field(100, description="Steps between checkpoints. null: only on a signal.")
-    keep_checkpoints: PositiveInt = Field(2, description="How many of the newest are kept.")
+    keep_checkpoints: PositiveInt = Field(2, description="How many of the newest checkpoints are kept.")
     log_groups: NonNegativeInt = Field(4, description="Groups written to samples.jsonl at each step.")
     parallel: Literal["none", "ddp", "fsdp", "deepspeed"] = Field(
         "none", description="How torchrun's processes [share the work](scaling.md): none, ddp, fsdp or deepspeed."
     )
-    zero_stage: int = Field(3, ge=1, le=3, description="DeepSpeed's: 1 shards Adam, 2 gradients too, 3 weights too.")
+    zero_stage: int = Field(3, ge=1, le=3, description="ZeRO stage: 1 shards Adam, 2 gradients too, 3 weights too.")
     offload: bool = Field(
         False,
         description="Keep master weights, gradients and Adam's moments [in host memory](training.md#the-optimiser), "
@@ -47,6 +49,7 @@ class TrainConfig(Section):
 
     @property
     def shards_weights(self) -> bool:
+        """Whether each rank holds only a shard of the weights: FSDP or ZeRO-3."""
         return self.parallel == "fsdp" or (self.parallel == "deepspeed" and self.zero_stage == 3)
 
     @model_validator(mode="after")

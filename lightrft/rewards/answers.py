@@ -1,13 +1,13 @@
-"""Finding the answer in a completion. Everything here takes time linear in the text."""
+"""Extract the answer from a completion. Everything here takes time linear in the text."""
 
 import re
 import unicodedata
 
-_LONGEST_WORD = 200  # that is composed: sorting a run of accents takes quadratic time
+_LONGEST_WORD = 200  # a longer one is not NFC-normalised: sorting a run of accents takes quadratic time
 
 
 def final_answer(completion: str) -> str | None:
-    """The content of the one answer block after any thinking, or all of that text if it has no tags.
+    """Extract the one answer block after any thinking, or all of that text if it has no tags.
 
     Several blocks or an unclosed one give None: a model must not be paid for hedging.
     """
@@ -22,7 +22,7 @@ def final_answer(completion: str) -> str | None:
 
 
 def last_boxed(text: str) -> str | None:
-    """The content of the last `\\boxed{...}`, if its braces close."""
+    """Extract the content of the last `\\boxed{...}`, if its braces close."""
     _, found, rest = text.rpartition("\\boxed")
     rest, depth = rest.lstrip(), 0
     if not found or not rest.startswith("{"):
@@ -35,6 +35,6 @@ def last_boxed(text: str) -> str | None:
 
 
 def normalize(text: object) -> str:
-    """Without letter case, spare white space or a closing full stop."""
-    words = (own if len(own) > _LONGEST_WORD else unicodedata.normalize("NFC", own) for own in str(text).split())
+    """Normalise an answer: drop letter case, spare white space and a closing full stop."""
+    words = (word if len(word) > _LONGEST_WORD else unicodedata.normalize("NFC", word) for word in str(text).split())
     return " ".join(words).casefold().removesuffix(".").rstrip()

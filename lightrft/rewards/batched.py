@@ -9,36 +9,39 @@ from functools import cache
 from typing import Any
 
 from lightrft.errors import UserError
-from lightrft.rewards.base import Failure, Reward, Score, attempt, samples_of
+from lightrft.rewards.base import Failure, Reward, Score, call_reward, samples_of
 from lightrft.rewards.columns import columns_read
 from lightrft.types import Group, completions_of
 
-_GIVEN = {"prompts", "completions", "completion_ids"}
-_TRAINERS_OWN = {"trainer_state", "log_metric", "log_extra", "environments"}
+_BATCH_ARGUMENTS = {"prompts", "completions", "completion_ids"}
+_TRL_ONLY = {"trainer_state", "log_metric", "log_extra", "environments"}
 
 
 def is_batched(function: Callable[..., Any]) -> bool:
+    """Return whether a reward function has TRL's signature, not (completion, row)."""
     parameters = inspect.signature(function).parameters
-    only_keywords = [own.kind for own in parameters.values()] == [inspect.Parameter.VAR_KEYWORD]
-    return only_keywords or not _GIVEN.isdisjoint(parameters)
+    only_keywords = [parameter.kind for parameter in parameters.values()] == [inspect.Parameter.VAR_KEYWORD]
+    return only_keywords or not _BATCH_ARGUMENTS.isdisjoint(parameters)
 
 
 def batched_reward(name: str, function: Callable[..., Any]) -> Reward:
+    """Wrap a TRL-style reward function, and work out which columns it needs."""
     parameters = inspect.signature(function).parameters.values()
-    rest = next((own.name for own in parameters if own.kind is own.VAR_KEYWORD), "")
-    named = {own.name: own for own in parameters if own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL)}
-    needed = {key for key, own in named.items() if own.default is own.empty} | set(columns_read(function, rest))
-    if absent := needed & _TRAINERS_OWN:
+    kwargs_name = next((param.name for param in parameters if param.kind is param.VAR_KEYWORD), "")
+    named = {param.name: param for param in parameters if param.kind not in (param.VAR_KEYWORD, param.VAR_POSITIONAL)}
+    needed = {key for key, param in named.items() if param.default is param.empty}
+    needed |= set(columns_read(function, kwargs_name))
+    if absent := needed & _TRL_ONLY:
         raise UserError(f"The reward '{name}' needs '{min(absent)}', which only TRL's trainer has. Make it optional.")
     if "prompt" in needed:
         raise UserError(f"The reward '{name}' scores a batch, so it gets 'prompts' and no 'prompt'.")
-    columns = tuple(sorted(needed - _GIVEN))
+    columns = tuple(sorted(needed - _BATCH_ARGUMENTS))
 
     def score(groups: list[Group]) -> list[Score]:
         arguments, count = _arguments(groups, columns), len(completions_of(groups))
         form = "strings" if isinstance(groups[0].prompt.row["prompt"], str) else "lists of messages"
         try:
-            values = function(**{key: value for key, value in arguments.items() if rest or key in named})
+            values = function(**{key: value for key, value in arguments.items() if kwargs_name or key in named})
             if inspect.isawaitable(values):
                 values = asyncio.run_coroutine_threadsafe(_awaited(values), _loop()).result()
         except Exception as error:
@@ -49,7 +52,7 @@ def batched_reward(name: str, function: Callable[..., Any]) -> Reward:
         if not isinstance(values, list | tuple) or len(values) != count:
             got = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.60}"
             raise UserError(f"The reward '{name}' returned {got} for {count} completions. Return a list, one for each.")
-        return [None if value is None else attempt(lambda own: own, value) for value in values]
+        return [None if value is None else call_reward(lambda result: result, value) for value in values]
 
     return Reward(name, score, columns, may_skip=True)
 
@@ -65,7 +68,7 @@ def _arguments(groups: list[Group], columns: tuple[str, ...]) -> dict[str, list[
             text if isinstance(prompt.row["prompt"], str) else [{"role": "assistant", "content": text}]
             for text, prompt in samples
         ],
-        "completion_ids": [list(own.token_ids) for own in completions_of(groups)],
+        "completion_ids": [list(completion.token_ids) for completion in completions_of(groups)],
     }
 
 
@@ -75,7 +78,7 @@ async def _awaited(values: Awaitable[Any]) -> Any:
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """One for all batches, because async clients bind to theirs; on its own thread, because a notebook runs one."""
+    """Start one event loop for all batches (async clients bind to theirs), on a thread (a notebook runs its own)."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

@@ -14,13 +14,14 @@ _ANOTHER_LETTER = re.compile(r"\b[a-z]([)\].:,]|$)")
 
 
 def choice(completion: str, row: dict[str, Any]) -> float:
+    """Score a multiple-choice answer: 1 if the completion names the right option and no other, else 0."""
     options, right = right_options(row)
     is_spelt_out = not options and normalize(final_answer(completion) or "") in right
     return float(is_spelt_out or chosen_option(completion, row) in right)
 
 
 def chosen_option(completion: str, row: dict[str, Any]) -> str | None:
-    """The one option that the completion names, normalised."""
+    """Return the one option that the completion names, normalised."""
     text = normalize(final_answer(completion) or "")
     if not text:
         return None
@@ -32,7 +33,9 @@ def chosen_option(completion: str, row: dict[str, Any]) -> str | None:
 
 
 def options_of(row: dict[str, Any]) -> list[Any]:
-    if (choices := row.get("choices")) is None:
+    """Return the row's `choices` without labels such as "A.", or [] if it has none."""
+    choices = row.get("choices")
+    if choices is None:
         return []
     if hasattr(choices, "tolist"):
         choices = choices.tolist()
@@ -42,7 +45,7 @@ def options_of(row: dict[str, Any]) -> list[Any]:
 
 
 def right_options(row: dict[str, Any]) -> tuple[list[str], set[str]]:
-    """The options' texts and the right ones. An `answer` is an option's text, its letter or its index from 0."""
+    """Return the options' texts and the right ones. An `answer` is an option's text, letter or index from 0."""
     answers, choices = accepted_answers(row), options_of(row)
     if not choices:
         if any(isinstance(answer, Integral) for answer in answers):
@@ -57,11 +60,10 @@ def _without_brackets(answer: str) -> str:
 
 
 def _without_labels(choices: list[Any]) -> list[Any]:
-    """["A. cat", "B. dog"] holds the options cat and dog."""
+    """Strip labels if every option has its own: ["A. cat", "B. dog"] holds the options cat and dog."""
     matches = [_LETTERED.fullmatch(normalize(option)) for option in choices]
-    texts = [
-        own[2] for own, letter in zip(matches, ascii_lowercase, strict=False) if own and own[1] == letter and own[2]
-    ]
+    lettered = zip(matches, ascii_lowercase, strict=False)
+    texts = [match[2] for match, letter in lettered if match and match[1] == letter and match[2]]
     return texts if len(texts) == len(choices) else choices
 
 

@@ -1,4 +1,4 @@
-"""The columns that a user's reward needs, read from its source. Calling it could have effects."""
+"""Find the columns that a user's reward needs from its source code, because calling it could have side effects."""
 
 import ast
 import inspect
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def columns_read(function: Callable[..., Any], mapping: str) -> tuple[str, ...]:
-    """The columns that the source reads as `mapping["name"]` outside any condition."""
+    """List the columns that the source reads as `mapping["name"]` outside any condition."""
     try:
         definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, TypeError, SyntaxError):

@@ -7,17 +7,21 @@ from lightrft.rewards.answers import final_answer, normalize
 
 
 def accepted_answers(row: dict[str, Any]) -> list[Any]:
-    """The row's `answer`, which may be a list of equally right ones."""
+    """List the row's right answers: its `answer` is one, or a list of equally right ones."""
     answer = row.get("answer")
     answers = list(answer) if isinstance(answer, list | tuple) else [answer]
-    if not answers or any(one is None or one != one or isinstance(one, dict) or not normalize(one) for one in answers):
+    if not answers or any(
+        item is None or item != item or isinstance(item, dict) or not normalize(item) for item in answers
+    ):
         raise UserError(f"the row needs an 'answer', but has {answer!r}")
-    return [int(one) if isinstance(one, float) and one.is_integer() else one for one in answers]
+    return [int(item) if isinstance(item, float) and item.is_integer() else item for item in answers]
 
 
 def exact(completion: str, row: dict[str, Any]) -> float:
+    """Score an exact match: 1 if the normalised answer is one of the row's, else 0."""
     return float(given_text(completion, row) in set(map(normalize, accepted_answers(row))))
 
 
 def given_text(completion: str, row: dict[str, Any]) -> str | None:
+    """Return the completion's normalised answer, or None if it gives none."""
     return normalize(final_answer(completion) or "") or None

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from lightrft.rewards.answers import last_boxed
-from lightrft.rewards.base import opened_block
+from lightrft.rewards.base import think_prefix
 from lightrft.types import Prompt
 
 _TAG = re.compile(r"(</?(?:think|answer)>)")
@@ -13,7 +13,7 @@ _THINK = ["<think>", "</think>"]
 
 
 def answer_format(completion: str, row: dict[str, Any]) -> float:
-    """A prompt that names neither tag allows both forms."""
+    """Score 1 if the completion has the form that the prompt asks for. A prompt with neither tag allows both."""
     asked = str(row.get("prompt", ""))
     pieces = _TAG.split(completion)  # outside, tag, inside, tag, outside, ...
     tags, thinks = pieces[1::2], "<think>" in asked
@@ -25,5 +25,5 @@ def answer_format(completion: str, row: dict[str, Any]) -> float:
 
 
 def format_asked_for(completion: str, prompt: Prompt) -> float:
-    """The system prompt and the chat template can ask for a form too."""
-    return answer_format(completion, {"prompt": f"{prompt.messages}{opened_block(prompt)}"})
+    """Score the format against the full prompt, as the system prompt and the chat template can ask for one too."""
+    return answer_format(completion, {"prompt": f"{prompt.messages}{think_prefix(prompt)}"})

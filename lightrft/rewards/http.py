@@ -5,12 +5,13 @@ from typing import Any
 
 from lightrft.config.rewards import HttpConfig
 from lightrft.errors import UserError
-from lightrft.rewards.base import Reward, each
+from lightrft.rewards.base import Reward, per_completion
 from lightrft.types import Prompt
 from lightrft.utils.http import service_client
 
 
 def http_reward(settings: HttpConfig) -> Reward:
+    """Build the reward that POSTs each completion to the user's service."""
     client = service_client(settings, "reward_settings.http")
 
     def request(prompt: Prompt) -> dict[str, Any]:
@@ -27,4 +28,4 @@ def http_reward(settings: HttpConfig) -> Reward:
             raise ValueError(f'the service should answer {{"reward": number}}, not {answer!r:.200}')
         return answer["reward"]
 
-    return Reward("http", each(ask, settings.concurrency), tuple(settings.columns), request)
+    return Reward("http", per_completion(ask, settings.concurrency), tuple(settings.columns), request)

@@ -8,7 +8,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from lightrft.config.rewards import JudgeConfig
 from lightrft.data.rows import text_of
 from lightrft.errors import UserError
-from lightrft.rewards.base import Reward, each
+from lightrft.rewards.base import Reward, per_completion
 from lightrft.types import Prompt
 from lightrft.utils.chat import Chat
 
@@ -17,14 +17,16 @@ _SECTION = "reward_settings.judge"
 _SCORE = re.compile(r"(?:^|\bscore[\s*:=]+)(\d+(?:\.\d+)?)(?: ?/ ?(\d+))?[\s*.`]*\Z", re.IGNORECASE)
 
 
-def parse_score(reply: str, top: int) -> float:
-    found = _SCORE.search(reply.rpartition("</think>")[2].strip())
-    if not found or float(found[1]) > top or int(found[2] or top) != top:
-        raise ValueError(f"the judge's reply does not end in a score from 0 to {top}: {reply[-200:]!r}")
-    return float(found[1]) / top
+def parse_score(reply: str, max_score: int) -> float:
+    """Parse the score that ends a judge's reply, and scale it to between 0 and 1."""
+    match = _SCORE.search(reply.rpartition("</think>")[2].strip())
+    if not match or float(match[1]) > max_score or int(match[2] or max_score) != max_score:
+        raise ValueError(f"the judge's reply does not end in a score from 0 to {max_score}: {reply[-200:]!r}")
+    return float(match[1]) / max_score
 
 
 def judge_reward(settings: JudgeConfig) -> Reward:
+    """Build the LLM-as-a-judge reward, which fills the template and asks a chat model for a score."""
     jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
     try:
         template = jinja.from_string(settings.template)
@@ -47,4 +49,5 @@ def judge_reward(settings: JudgeConfig) -> Reward:
     def ask(completion: str, prompt: Prompt) -> float:
         return parse_score(chat.ask(question(prompt, completion)), settings.max_score)
 
-    return Reward("judge", each(ask, settings.concurrency), tuple(sorted(names - {"prompt", "completion"})), question)
+    columns = tuple(sorted(names - {"prompt", "completion"}))
+    return Reward("judge", per_completion(ask, settings.concurrency), columns, question)

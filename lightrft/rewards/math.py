@@ -63,7 +63,7 @@ _checker = _Checker()
 
 
 def math_answer(completion: str, row: dict[str, Any]) -> float:
-    """The answer is the last box, else the answer block, else the last expression of the text."""
+    """Score 1 if the last box, else the answer block, else the text's last expression equals the row's answer."""
     if (text := final_answer(completion)) is None:
         return 0.0
     given = last_boxed(text)
@@ -73,13 +73,15 @@ def math_answer(completion: str, row: dict[str, Any]) -> float:
     question = {
         "given": given if given is not None else text[-_TAIL:],
         "marked": marked,
-        "right": [f"{Decimal(repr(own)):f}" if type(own) is float else str(own) for own in accepted_answers(row)],
+        "right": [
+            f"{Decimal(repr(answer)):f}" if type(answer) is float else str(answer) for answer in accepted_answers(row)
+        ],
     }
     return float(_checker.ask(question, _SECONDS))
 
 
 def given_expression(completion: str, row: dict[str, Any]) -> str | None:
-    """The last box, else the answer block or a lone word, without white space. Equal values may be spelt apart."""
+    """Extract the last box, else the answer block or a lone word, without white space. Equal values may differ."""
     text = final_answer(completion) or ""
     if "\\boxed" in text:
         text = last_boxed(text) or ""

@@ -22,6 +22,7 @@ def _expression(text: str) -> list[Any]:
 
 
 def is_right(given: str, marked: bool, right: list[str]) -> bool:
+    """Return whether `given` equals any right answer. `marked`: it came from a box or an answer block."""
     if any(given.split() == answer.split() for answer in right):
         return True
     parsed = _expression(given) if marked else parse(given, parsing_timeout=None)
@@ -29,6 +30,7 @@ def is_right(given: str, marked: bool, right: list[str]) -> bool:
 
 
 def main() -> None:
+    """Answer the parent's questions until it closes standard input."""
     for number in (signal.SIGINT, signal.SIGTERM):  # the run ends its step first, and then closes our input
         signal.signal(number, signal.SIG_IGN)
     logging.disable(logging.WARNING)  # it warns that its own time limit is off

@@ -17,8 +17,9 @@ from lightrft.types import Completion, Group, Prompt, completions_of
 
 
 def model_reward(settings: RewardModelConfig, config: Config) -> Reward:
+    """Build the reward that scores completions with a reward model. Its weights load at the first batch."""
     model = _RewardModel(settings, config)
-    return Reward("model", model.score, check_row=model.own_prompt)
+    return Reward("model", model.score, check_row=model.build_prompt)
 
 
 class _RewardModel:
@@ -36,14 +37,14 @@ class _RewardModel:
     def scorer(self) -> Scorer:
         return Scorer.load(self.family).requires_grad_(False)
 
-    def own_prompt(self, prompt: Prompt) -> Prompt:
+    def build_prompt(self, prompt: Prompt) -> Prompt:
         family = self.family
         for item in prompt.media:
             if item.kind not in family.kinds or (item.sound and not family.supports_video_audio):
                 raise UserError(f"the reward model cannot read the row's {item.kind}")
             seconds = len(item.data) / item.rate if item.kind == "audio" else 0
             if seconds and (item.rate != family.sample_rate or seconds > (family.longest_audio or seconds)):
-                raise UserError(f"the reward model cannot hear {seconds:.1f} s at {item.rate:g} Hz")
+                raise UserError(f"the reward model does not support a clip of {seconds:.1f} s at {item.rate:g} Hz")
         return family.build_prompt(prompt.id, prompt.row, prompt.messages, prompt.media, prompt.index)
 
     @torch.no_grad()
@@ -51,18 +52,18 @@ class _RewardModel:
         judged, replies = [], list[Completion | Failure]()
         for group in groups:
             try:
-                prompt = self.own_prompt(group.prompt)
+                prompt = self.build_prompt(group.prompt)
             except UserError as error:  # of an agent's state, which no check has seen
                 replies += [Failure(str(error))] * len(group.completions)
                 continue
-            own = [self._reply(prompt, completion.text) for completion in group.completions]
-            judged.append(Group(prompt, [reply for reply in own if isinstance(reply, Completion)]))
-            replies += own
+            group_replies = [self._reply(prompt, completion.text) for completion in group.completions]
+            judged.append(Group(prompt, [reply for reply in group_replies if isinstance(reply, Completion)]))
+            replies += group_replies
         scores = self._scores([group for group in judged if group.completions])
         return [scores[reply] if isinstance(reply, Completion) else reply for reply in replies]
 
     def _scores(self, groups: list[Group]) -> dict[Completion, float]:
-        """After running out of memory it shrinks only its own micro-batches: the trainer's must agree across ranks."""
+        """Score the replies. Out of memory, shrink only this model's micro-batches: the trainer's must not vary."""
 
         def budget() -> int:
             return self.retry_budget or self.settings.micro_batch_tokens
@@ -70,8 +71,9 @@ class _RewardModel:
         def attempt() -> dict[Completion, float]:
             scores: dict[Completion, float] = {}
             for micro_batch in make_micro_batches(groups, budget()):
-                read = completions_of(micro_batch)
-                scores.update(zip(read, last_values(self.scorer(micro_batch), read).tolist(), strict=True))
+                replies = completions_of(micro_batch)
+                values = last_values(self.scorer(micro_batch), replies)
+                scores.update(zip(replies, values.tolist(), strict=True))
             return scores
 
         def shrink() -> str | None:

@@ -1,4 +1,4 @@
-"""From a name in the config, or a user's function, to a reward."""
+"""Resolve a name in the config, or a user's function, to a reward."""
 
 import inspect
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 from lightrft.config import Config
 from lightrft.errors import UserError, suggestion
-from lightrft.rewards.base import Reward, each, each_row
+from lightrft.rewards.base import Reward, per_completion, per_row
 from lightrft.rewards.batched import batched_reward, is_batched
 from lightrft.rewards.choice import choice, chosen_option, right_options
 from lightrft.rewards.columns import columns_read
@@ -23,7 +23,7 @@ RewardFunction = Callable[..., Any]
 
 
 def _graded(name: str, function: RewardFunction, check: RewardFunction, parse: RewardFunction | None = None) -> Reward:
-    return Reward(name, each_row(function), ("answer",), lambda prompt: check(prompt.row), parse)
+    return Reward(name, per_row(function), ("answer",), lambda prompt: check(prompt.row), parse)
 
 
 BUILT_IN = {
@@ -34,7 +34,7 @@ BUILT_IN = {
         _graded("math", math_answer, accepted_answers, given_expression),
         _graded("wer", wer, references),
         _graded("cer", cer, references),
-        Reward("format", each(format_asked_for)),
+        Reward("format", per_completion(format_asked_for)),
     )
 }
 # Each is made from its own part of `reward_settings` and the whole config, before any weights load.
@@ -46,6 +46,7 @@ WITH_SETTINGS: dict[str, Callable[[Any, Config], Reward]] = {
 
 
 def find_reward(spec: str | RewardFunction, config: Config) -> Reward:
+    """Resolve a built-in name, `file.py:function` or a function to a `Reward`."""
     if callable(spec):
         return _custom(getattr(spec, "__name__", type(spec).__name__).strip("<>"), spec)
     if not isinstance(spec, str):
@@ -54,15 +55,15 @@ def find_reward(spec: str | RewardFunction, config: Config) -> Reward:
         return BUILT_IN[spec]
     if spec == "environment":
         if not config.agent:
-            raise UserError("The reward 'environment' is an agent's. Set agent.environment.")
-        return Reward(spec, each_row(lambda _, row: row["outcome"]))
+            raise UserError("The reward 'environment' needs an agent. Set agent.environment.")
+        return Reward(spec, per_row(lambda _, row: row["outcome"]))
     if spec in WITH_SETTINGS:
         if (settings := getattr(config.reward_settings, spec)) is None:
             raise UserError(f"The reward '{spec}' needs its settings. Set reward_settings.{spec}.")
         return WITH_SETTINGS[spec](settings, config)
     if not names_a_file(spec):
         hint = suggestion(spec, [*BUILT_IN, *WITH_SETTINGS, *["environment"] * bool(config.agent)])
-        raise UserError(f"Unknown reward '{spec}'. {hint} Your own is file.py:function.")
+        raise UserError(f"Unknown reward '{spec}'. {hint} Name your own as file.py:function.")
     return _custom(spec.rpartition(":")[2], load_function(spec, "reward"))
 
 
@@ -78,4 +79,4 @@ def _custom(name: str, function: RewardFunction) -> Reward:
         ) from None
     if inspect.iscoroutinefunction(function):
         raise UserError(f"The reward '{name}' is async. Make it a plain function, or one of (completions, **kwargs).")
-    return Reward(name, each_row(function), columns_read(function, "".join(list(signature.parameters)[1:2])))
+    return Reward(name, per_row(function), columns_read(function, "".join(list(signature.parameters)[1:2])))

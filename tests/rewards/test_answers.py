@@ -26,7 +26,7 @@ def soup(draw, pieces=PIECES):
 def test_any_text_names_one_option_at_most_and_votes_as_it_scores(seed):
     draw, options, named = random.Random(seed), ["dog", "é", "7"], 0
     for text in (soup(draw) for _ in range(1500)):
-        right = [own for own in options if choice(text, {"choices": options, "answer": own})]
+        right = [option for option in options if choice(text, {"choices": options, "answer": option})]
         chosen = chosen_option(text, {"choices": options})
         assert right == ([chosen] if chosen else [])
         assert exact(text, {"answer": "dog"}) == (given_text(text, {}) == "dog")
@@ -88,9 +88,9 @@ def test_every_real_option_scores_as_its_text_says(test_data):
     """Some of AVQA's repeat or end in a space, and some of MMAU's are notes that look like letters."""
     folder = test_data / "annotations"
     rows = [*read_rows(folder / "mmau" / "mmau-test-mini.json"), *read_rows(folder / "mmar" / "MMAR-meta.jsonl")]
-    for own in read_rows(folder / "avqa" / "val_qa.json"):
-        rows.append({"choices": own["multi_choice"], "answer": own["multi_choice"][own["answer"]]})
-    assert any(own.endswith(" ") for row in rows for own in row["choices"])
+    for avqa in read_rows(folder / "avqa" / "val_qa.json"):
+        rows.append({"choices": avqa["multi_choice"], "answer": avqa["multi_choice"][avqa["answer"]]})
+    assert any(option.endswith(" ") for row in rows for option in row["choices"])
     assert any(len(set(map(normalize, row["choices"]))) < len(row["choices"]) for row in rows)
     for row in rows:
         for letter, option in zip("ABCDEFGH", row["choices"], strict=False):

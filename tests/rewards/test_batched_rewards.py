@@ -45,9 +45,9 @@ def test_each_argument_has_an_entry_for_each_completion():
     "function",
     [
         right,
-        lambda completions: np.array([len(own) == 1 for own in completions]),
-        lambda completion_ids, log_metric=None, **kwargs: torch.tensor([3.0 - len(own) for own in completion_ids]),
-        functools.partial(lambda completions, most, **kwargs: [most - len(own) for own in completions], most=2),
+        lambda completions: np.array([len(text) == 1 for text in completions]),
+        lambda completion_ids, log_metric=None, **kwargs: torch.tensor([3.0 - len(ids) for ids in completion_ids]),
+        functools.partial(lambda completions, most, **kwargs: [most - len(text) for text in completions], most=2),
     ],
 )
 def test_the_usual_signatures_and_results(function):
@@ -59,7 +59,7 @@ def test_an_async_function_keeps_one_loop_even_inside_a_notebooks():
 
     async def slow(completions, **kwargs):
         loops.append(asyncio.get_running_loop())
-        return await asyncio.gather(*(asyncio.sleep(0.01, len(own)) for own in completions))
+        return await asyncio.gather(*(asyncio.sleep(0.01, len(text)) for text in completions))
 
     async def notebook():
         return [rewards_of(slow, [group_of(["a", "bb"])]) for _ in range(2)]
@@ -77,7 +77,7 @@ def test_none_does_not_apply_and_nan_fails(capsys):
 
     rewards, groups = make_rewards({first: 10, second: 1}), [group_of("abcd")]
     rewards.score(groups)
-    assert [own.reward for own in groups[0].completions] == [12, 3, None, None]
+    assert [completion.reward for completion in groups[0].completions] == [12, 3, None, None]
     wanted = {"reward/first": 1, "reward_skips/first": 2, "reward_failures/first": 1, "reward_skips/second": 1}
     assert rewards.summarize(completions_of(groups)).items() >= wanted.items()
     assert "No reward applies to 1 of 4" in capsys.readouterr().err
@@ -85,7 +85,7 @@ def test_none_does_not_apply_and_nan_fails(capsys):
 
 def test_a_function_that_expects_messages_is_told_what_it_got(capsys):
     def of_messages(completions, **kwargs):
-        return [len(own[0]["content"]) for own in completions]
+        return [len(messages[0]["content"]) for messages in completions]
 
     assert rewards_of(of_messages, [group_of(["ab"], prompt=CHAT)]) == [2]
     assert rewards_of(of_messages, [group_of(["ab"])]) == [None]
@@ -112,7 +112,7 @@ def test_what_a_function_needs_is_known_before_the_weights_load(text_model, tmp_
 
 def test_a_run_trains_on_one(text_model, tmp_path):
     def first_token(completion_ids, task, **kwargs):
-        return [ids[0] if own == "a" else None for ids, own in zip(completion_ids, task, strict=True)]
+        return [ids[0] if name == "a" else None for ids, name in zip(completion_ids, task, strict=True)]
 
     rows = [{"prompt": "Hi", "task": task} for task in "ab"]
     last = read_log(lightrft.train(small_config(text_model, tmp_path, "train.steps=1"), rows, [first_token]))[-1]

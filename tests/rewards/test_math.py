@@ -41,10 +41,10 @@ def test_an_endless_check_is_a_named_failure_and_the_next_one_works(monkeypatch)
 
 def test_math_agrees_with_gsm8ks_graded_solutions(test_data):
     agreed = [
-        math_answer(own["solution"], {"answer": row["ground_truth"].rpartition("A: ")[2]}) == own["is_correct"]
+        math_answer(graded["solution"], {"answer": row["ground_truth"].rpartition("A: ")[2]}) == graded["is_correct"]
         for row in read_rows(test_data / "annotations" / "gsm8k" / "example_model_solutions.jsonl")
-        for own in row.values()
-        if isinstance(own, dict)
+        for graded in row.values()
+        if isinstance(graded, dict)
     ]
     assert len(agreed) == 800
     assert sum(agreed) >= 792

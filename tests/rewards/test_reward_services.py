@@ -27,13 +27,13 @@ def test_requests_run_side_by_side_and_keep_their_order(server):
     server.answer = lambda body: {"reward": len(body["completion"]), "place": together.wait()}
     groups = [group_of(["a" * n for n in range(6)], id="q", answer=[1], private="x")]
     assert rewards_of("http", groups, http={"url": server.url, "concurrency": 3, "columns": ["answer"]}) == [*range(6)]
-    request = min(server.requests, key=lambda own: own.body["completion"])
+    request = min(server.requests, key=lambda sent: sent.body["completion"])
     messages = [{"role": "user", "content": [{"type": "text", "text": "Which?"}]}]
     assert request.body == {"id": "q", "messages": messages, "completion": "", "row": {"answer": [1]}}
     assert (request.path, request.key) == ("/v1/", None)
 
 
-def test_passing_faults_are_tried_again_after_the_pause_that_the_server_asks_for(server):
+def test_transient_errors_are_retried_after_the_pause_that_the_server_asks_for(server):
     replies = [(500, "", {}), (503, "", {"Retry-After": "soon"}), (429, "", {"Retry-After": "1"}), {"reward": 0.5}]
     server.answer = lambda _: replies.pop(0)
     assert rewards_of("http", [group_of("a")], http={"url": server.url}) == [0.5]
@@ -59,9 +59,9 @@ def test_a_failure_is_not_a_wrong_answer(server, capsys, answer, tries, reason):
         "http", http={"url": server.url, "retries": 1, "timeout": timeout, "key_variable": "REWARD_KEY"}
     )
     rewards.score([group := group_of("ab")])
-    assert [own.reward for own in group.completions] == [0, None]
+    assert [completion.reward for completion in group.completions] == [0, None]
     assert rewards.summarize(group.completions)["reward_failures/http"] == 1
-    assert sum(own.body["completion"] == "b" for own in server.requests) == tries
+    assert sum(request.body["completion"] == "b" for request in server.requests) == tries
     assert reason in (errors := capsys.readouterr().err)
     assert KEY not in errors
 
@@ -132,7 +132,7 @@ def test_a_judged_run_never_stores_the_key(server, text_model, tmp_path, capsys)
     override = "reward_settings.judge=" + json.dumps(JUDGE | {"url": server.url, "key_variable": "REWARD_KEY"})
     config = small_config(text_model, tmp_path, override, "train.steps=1")
     run = lightrft.train(config, [{"prompt": "Hi", "answer": "a"}] * 2, ["judge"])
-    assert [own.key for own in server.requests] == [f"Bearer {KEY}"] * 8
+    assert [request.key for request in server.requests] == [f"Bearer {KEY}"] * 8
     assert read_log(run)[-1]["grad_norm"] > 0
     assert not any(KEY.encode() in file.read_bytes() for file in run.rglob("*") if file.is_file())
     assert KEY not in "".join(capsys.readouterr())
