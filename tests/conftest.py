@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import stand_ins
 import tiny
 import tiny_families
 import torch
@@ -30,7 +31,7 @@ def _seeded():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_caches(tmp_path_factory):
+def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LIGHTRFT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
@@ -66,27 +67,57 @@ def no_weights(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def qwen_vl(test_data, tmp_path_factory):
-    return tiny_families.write_qwen_vl(test_data / "models", tmp_path_factory.mktemp("vl"), "Qwen2.5-VL-3B-Instruct")
+def real_models(request):
+    """The released models' configs and processors, or None without the test data.
+
+    The Qwen fixtures then use stand-ins. A test that is about the released files requests `test_data` too.
+    """
+    return request.getfixturevalue("test_data") / "models" if os.environ.get("LIGHTRFT_TEST_DATA") else None
 
 
 @pytest.fixture(scope="session")
-def qwen3_vl(test_data, tmp_path_factory):
-    return tiny_families.write_qwen_vl(test_data / "models", tmp_path_factory.mktemp("vl3"), "Qwen3-VL-4B-Instruct")
+def qwen_vl(real_models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vl")
+    if real_models:
+        return tiny_families.write_qwen_vl(real_models, folder, "Qwen2.5-VL-3B-Instruct")
+    return stand_ins.write_qwen_vl(folder)
 
 
 @pytest.fixture(scope="session")
-def omni(test_data, tmp_path_factory):
-    return tiny_families.write_omni(test_data / "models", tmp_path_factory.mktemp("omni"))
+def qwen3_vl(real_models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vl3")
+    if real_models:
+        return tiny_families.write_qwen_vl(real_models, folder, "Qwen3-VL-4B-Instruct")
+    return stand_ins.write_qwen3_vl(folder)
 
 
 @pytest.fixture(scope="session")
-def smolvlm(tmp_path_factory):
+def omni(real_models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("omni")
+    return tiny_families.write_omni(real_models, folder) if real_models else stand_ins.write_omni(folder)
+
+
+@pytest.fixture(scope="session")
+def smolvlm_files():
+    """SmolVLM's config and processor from the hub, or None if that cannot be reached."""
     try:
-        real_files = model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
-    except UserError as error:
-        pytest.skip(f"needs SmolVLM's processor from the hub: {error}")
-    return tiny_families.write_smolvlm(real_files, tmp_path_factory.mktemp("smolvlm"))
+        return model_folder("HuggingFaceTB/SmolVLM-256M-Instruct")
+    except UserError:
+        return None
+
+
+@pytest.fixture(scope="session")
+def smolvlm(smolvlm_files, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smolvlm")
+    return tiny_families.write_smolvlm(smolvlm_files, folder) if smolvlm_files else stand_ins.write_smolvlm(folder)
+
+
+@pytest.fixture(scope="session")
+def real_smolvlm(smolvlm_files, smolvlm):
+    """For a test that needs the released tile size or tokenizer."""
+    if not smolvlm_files:
+        pytest.skip("needs SmolVLM's processor from the hub")
+    return smolvlm
 
 
 @pytest.fixture

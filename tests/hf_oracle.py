@@ -1,4 +1,4 @@
-"""The oracle: stock transformers on one sample at a time, from the raw media through the stock processor."""
+"""The oracle: unchanged transformers on one sample at a time, from raw media through the Hugging Face processor."""
 
 import numpy as np
 import peft
@@ -7,6 +7,7 @@ from helpers import gradients, make_policy, prompts_for, random_group, read_weig
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
+from lightrft.models.families.qwen_omni import QwenOmni
 from lightrft.models.micro_batches import make_micro_batches
 from lightrft.runs.export import export_model
 from lightrft.types import completions_of
@@ -28,69 +29,74 @@ class HFOracle:
         """One call of the processor for the whole prompt, with all of its padding."""
         if not prompt.media:
             return dict(self.family.tokenizer([prompt.text], return_tensors="pt"))
-        processor, arguments, more = self.family.processor, {}, {}
-        heard = [item for item in prompt.media if item.kind == "audio" or item.sound]
-        if heard:
-            arguments |= {"audio": [(item.sound or item).data for item in heard], "sampling_rate": 16_000}
+        processor, arguments, model_options = self.family.processor, {}, {}
+        audible = [item for item in prompt.media if item.kind == "audio" or item.sound]
+        if audible:
+            arguments |= {"audio": [(item.sound or item).data for item in audible], "sampling_rate": 16_000}
         if images := [Image.fromarray(item.data) for item in prompt.media if item.kind == "image"]:
             arguments["images"] = [images]
         if videos := [item for item in prompt.media if item.kind == "video"]:
             arguments |= {"videos": [item.data for item in videos], "videos_kwargs": self._video_options(videos)}
-        if any(item.sound for item in heard):
-            more["use_audio_in_video"] = True
+        if any(item.sound for item in audible):
+            model_options["use_audio_in_video"] = True
             if hasattr(processor, "load_audio_from_video"):
-                owners = [videos.index(item) if item.sound else None for item in heard]
+                owners = [videos.index(item) if item.sound else None for item in audible]
                 arguments |= {"load_audio_from_video": True, "audio_from_video_indices": owners}
             else:
-                arguments["videos_kwargs"] |= more
+                arguments["videos_kwargs"] |= model_options
         text = processor.apply_chat_template([prompt.messages], tokenize=False, add_generation_prompt=True)
-        return dict(processor(text=text, return_tensors="pt", **arguments)) | more
+        return dict(processor(text=text, return_tensors="pt", **arguments)) | model_options
 
     def _video_options(self, videos):
         options = {
             "video_metadata": [
-                VideoMetadata(len(own.data), own.rate, frames_indices=list(range(len(own.data)))) for own in videos
+                VideoMetadata(len(video.data), video.rate, frames_indices=list(range(len(video.data))))
+                for video in videos
             ],
             "do_sample_frames": False,
             "cap_pixels_per_frame": False,
-            "size": self.family.video_size(max(len(own.data) for own in videos)),
+            "size": self.family.video_size(max(len(video.data) for video in videos)),
         }
-        return options | ({"fps": videos[0].rate} if self.family.supports_video_audio else {})
+        return options | ({"fps": videos[0].rate} if isinstance(self.family, QwenOmni) else {})
 
     def logits(self, inputs, tokens):
         ids = torch.cat([inputs["input_ids"], torch.tensor([tokens])], 1)
-        whole = inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if "mm_token_type_ids" in whole:
-            whole["mm_token_type_ids"] = torch.nn.functional.pad(whole["mm_token_type_ids"], (0, len(tokens)))
-        return self.model(**whole, use_cache=False).logits[0, -len(tokens) - 1 : -1]
+        full = inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if "mm_token_type_ids" in full:
+            full["mm_token_type_ids"] = torch.nn.functional.pad(full["mm_token_type_ids"], (0, len(tokens)))
+        return self.model(**full, use_cache=False).logits[0, -len(tokens) - 1 : -1]
 
     def logprobs(self, group, temperature=1.0):
         """A tensor for each completion."""
-        inputs, found = self.inputs(group.prompt), []
+        inputs, logprobs = self.inputs(group.prompt), []
         assert inputs["input_ids"][0].tolist() == group.prompt.token_ids
         for tokens in (completion.token_ids for completion in group.completions):
             logits = self.logits(inputs, tokens) / temperature
             logits[:, self.family.banned_ids] = -torch.inf
-            found.append(logits.log_softmax(-1)[range(len(tokens)), tokens])
-        return found
+            logprobs.append(logits.log_softmax(-1)[range(len(tokens)), tokens])
+        return logprobs
 
 
 def assert_scores_like_hf(policy, groups, budget=4096, temperature=1.0):
     """Log-probs, and the gradient of a random weighting of them."""
-    stock, generator = HFOracle(policy), torch.Generator().manual_seed(0)
-    weights = {own: torch.randn(len(own.token_ids), generator=generator) for own in completions_of(groups)}
+    oracle, generator = HFOracle(policy), torch.Generator().manual_seed(0)
+    weights = {
+        completion: torch.randn(len(completion.token_ids), generator=generator) for completion in completions_of(groups)
+    }
     expected = {}
     for group in groups:
-        expected.update(zip(group.completions, stock.logprobs(group, temperature), strict=True))
-    sum(expected[own] @ weights[own] for own in expected).backward()
+        expected.update(zip(group.completions, oracle.logprobs(group, temperature), strict=True))
+    sum(expected[completion] @ weights[completion] for completion in expected).backward()
 
     for micro_batch in make_micro_batches(groups, budget):
         logprobs, completions = policy(micro_batch, temperature).logprobs, completions_of(micro_batch)
-        torch.testing.assert_close(logprobs, torch.cat([expected[own] for own in completions]), atol=TOLERANCE, rtol=0)
+        torch.testing.assert_close(
+            logprobs, torch.cat([expected[completion] for completion in completions]), atol=TOLERANCE, rtol=0
+        )
         if logprobs.requires_grad:
-            (logprobs @ torch.cat([weights[own] for own in completions])).backward()
+            (logprobs @ torch.cat([weights[completion] for completion in completions])).backward()
 
-    ours, theirs = gradients(policy.model), gradients(stock.model)
+    ours, theirs = gradients(policy.model), gradients(oracle.model)
     assert theirs and ours.keys() == theirs.keys()
     for name, gradient in theirs.items():
         scale = max(1.0, gradient.abs().max().item())
@@ -99,9 +105,9 @@ def assert_scores_like_hf(policy, groups, budget=4096, temperature=1.0):
 
 @torch.no_grad()
 def assert_sampled_like_hf(policy, groups, temperature=1.0):
-    stock = HFOracle(policy)
+    oracle = HFOracle(policy)
     for group in groups:
-        for completion, expected in zip(group.completions, stock.logprobs(group, temperature), strict=True):
+        for completion, expected in zip(group.completions, oracle.logprobs(group, temperature), strict=True):
             torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=TOLERANCE, rtol=0)
 
 
@@ -109,11 +115,12 @@ def assert_sampled_like_hf(policy, groups, temperature=1.0):
 def assert_export_is_the_policy(policy, rows, out):
     export_model(policy, out)
     assert read_weights(out).keys() == read_weights(policy.source).keys()
-    exported, source = (make_policy(own, processor=policy.family.settings.processor) for own in (out, policy.source))
-    scores = [
-        own([random_group(prompt, [6], np.random.default_rng(0)) for prompt in prompts_for(own.family, rows)]).logprobs
-        for own in (policy, exported, source)
-    ]
+    processor = policy.family.settings.processor
+    exported, source = (make_policy(folder, processor=processor) for folder in (out, policy.source))
+    scores = []
+    for model in (policy, exported, source):
+        groups = [random_group(prompt, [6], np.random.default_rng(0)) for prompt in prompts_for(model.family, rows)]
+        scores.append(model(groups).logprobs)
     torch.testing.assert_close(scores[1], scores[0], atol=TOLERANCE, rtol=0)
     assert (scores[2] - scores[0]).abs().max() > 0.01
     return exported.model

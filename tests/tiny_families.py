@@ -63,7 +63,7 @@ def write_qwen2_audio(models_folder, folder, real_depth=False):
 
 def _renamed(folder, rename):
     file = folder / "model.safetensors"
-    save_file({rename(name): own.clone() for name, own in load_file(file).items()}, file)
+    save_file({rename(name): tensor.clone() for name, tensor in load_file(file).items()}, file)
     return folder
 
 

@@ -1,1 +1,1 @@
-"""The policy and its weights. Only `families` knows a modality."""
+"""The policy, the reference and the scorer (critic or reward model). Only `families` knows a modality."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightrft.config.model import ModelConfig
 from lightrft.errors import UserError
 from lightrft.models.families.base import Family, Model
-from lightrft.models.names import layers_by_spelling
+from lightrft.models.names import layers_by_alias
 from lightrft.models.rounding import round_unbiased
 from lightrft.models.source import download, model_folder, source_name, weights_fingerprint
 from lightrft.utils.console import warn
@@ -25,7 +25,7 @@ _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # Pi
 
 
 def adapter_folder(name: str) -> Path:
-    """The local folder of an adapter, from a path or a hub name."""
+    """Return the local folder of a PEFT adapter, from a path or a hub name."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = download(name, ["adapter_*"], "model")
@@ -38,7 +38,7 @@ def adapter_folder(name: str) -> Path:
 
 
 def read_adapter(folder: Path) -> Any:
-    """The adapter's `peft.LoraConfig`, unless it is of a kind that cannot be loaded."""
+    """Read the adapter's `peft.LoraConfig`, and refuse a kind that cannot be loaded."""
     import peft
 
     try:
@@ -58,11 +58,12 @@ def check_adapter(settings: ModelConfig) -> None:
     if not settings.adapter:
         return
     lora = read_adapter(adapter_folder(settings.adapter))
-    if wanted := settings.lora:
+    wanted = settings.lora
+    if wanted:
         same_rank = wanted.rank == lora.r or "rank" not in wanted.model_fields_set
         if not same_rank or wanted.alpha not in (None, lora.lora_alpha) or wanted.target_modules:
             raise UserError(
-                f"model.adapter goes on with its own rank ({lora.r}), alpha ({lora.lora_alpha:g}) and layers, so "
+                f"model.adapter keeps its own rank ({lora.r}), alpha ({lora.lora_alpha:g}) and layers, so "
                 "model.lora would have no effect. Set model.lora=null."
             )
     base = lora.base_model_name_or_path
@@ -90,9 +91,9 @@ def load_adapter(family: Family, model: Model, folder: Path, dtype: torch.dtype)
     """
     import peft
 
-    lora, layers = read_adapter(folder), layers_by_spelling(family, model)
+    lora, layers = read_adapter(folder), layers_by_alias(family, model)
     try:
-        tensors = _placed(peft.load_peft_weights(str(folder), "cpu"), layers, folder)
+        tensors = _key_by_layer(peft.load_peft_weights(str(folder), "cpu"), layers, folder)
         _refuse_tied_layers(model, {layer for layer, _ in tensors}, folder)
         adapted = {layer for layer, rest in tensors if rest.startswith("lora_")}
         lora.target_modules = set(adapted)
@@ -111,8 +112,9 @@ def load_adapter(family: Family, model: Model, folder: Path, dtype: torch.dtype)
     weights = {peft_name(name): weight for name, weight in model.named_parameters(remove_duplicate=False)}
     values = {f"{layer}.{rest}": value for (layer, rest), value in tensors.items()}
     missing = [name for name in weights if ".lora_" in name and name not in values]
-    if odd := missing or [name for name in values if name not in weights]:
-        raise UserError(f"{folder} does not fit its own config: only one of them has {odd[0]}.")
+    unmatched = missing or [name for name in values if name not in weights]
+    if unmatched:
+        raise UserError(f"{folder} does not fit its own config: only one of them has {unmatched[0]}.")
     for name, value in values.items():
         if value.shape != weights[name].shape:
             shapes = f"{list(value.shape)}, and the model needs {list(weights[name].shape)}"
@@ -125,7 +127,7 @@ def load_adapter(family: Family, model: Model, folder: Path, dtype: torch.dtype)
 
 
 def peft_name(name: str) -> str:
-    """What PEFT calls a parameter in its files, which leave out the adapter's name."""
+    """Return a parameter's name in PEFT's files, which leave out the adapter's name."""
     if ".lora_" not in name:
         return name
     return name.replace(".lora_magnitude_vector.default.weight", ".lora_magnitude_vector").replace(".default", "")
@@ -138,20 +140,21 @@ def set_weight(weight: Any, value: Tensor, dtype: torch.dtype) -> None:
         weight.master = value
 
 
-def _placed(tensors: dict[str, Tensor], layers: dict[str, str], folder: Path) -> dict[tuple[str, str], Tensor]:
+def _key_by_layer(tensors: dict[str, Tensor], layers: dict[str, str], folder: Path) -> dict[tuple[str, str], Tensor]:
     """Key each tensor by its layer, as this release of transformers calls it, and by the rest of its name."""
-    placed = {}
+    keyed = {}
     for name, tensor in tensors.items():
         parts = name.removeprefix(PEFT_PREFIX).split(".")
         ends = [end for end in range(1, len(parts)) if ".".join(parts[:end]) in layers]
         if not ends:
             raise UserError(f"{folder} holds {name}, which has no place in the model. {_REMEDY}")
-        placed[layers[".".join(parts[: ends[-1]])], ".".join(parts[ends[-1] :])] = tensor
-    return placed
+        layer, rest = ".".join(parts[: ends[-1]]), ".".join(parts[ends[-1] :])
+        keyed[layers[layer], rest] = tensor
+    return keyed
 
 
 def _refuse_tied_layers(model: Model, changed: set[str], folder: Path) -> None:
-    """The source's files hold one tensor for both layers, so neither an export nor an engine could take the change."""
+    """The checkpoint holds one tensor for tied layers, so no export or engine could take a change to one of them."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     for layer in sorted(changed):
         if any(uses[weight] > 1 for weight in model.get_submodule(layer).parameters(recurse=False)):

@@ -1,7 +1,7 @@
-"""Attention over a pack: a prompt attends to itself, and a completion to its prompt and itself.
+"""Shared-prompt attention over a micro-batch: a prompt attends to itself, and a completion to its prompt and itself.
 
 Sharing a prompt among its group is PrefixGrouper's idea (Liu et al., 2025). The layout reaches each layer as a
-forward kwarg, never as shared state, so a layer that gradient checkpointing recomputes sees its own pack.
+forward kwarg, never as shared state, so a layer that gradient checkpointing recomputes sees the right one.
 """
 
 from typing import Any, Protocol
@@ -17,6 +17,8 @@ BLOCK_TOKENS = 512
 
 
 class Layout(Protocol):
+    """How the tokens of one forward pass attend to each other: a micro-batch, a prefill or a decode step."""
+
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Query [1, heads, tokens, size], key and value [1, kv heads, tokens, size] -> the query's shape."""
 
@@ -32,10 +34,10 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
 class MicroBatchLayout:
-    """Tokens lie as [prompt, completion 1, ..., completion n] for one prompt after another.
+    """The layout of a micro-batch: [prompt, completion 1, ..., completion n] for one prompt after another.
 
-    They are attended in blocks: a prompt, a run of its short completions under one small mask, or a long
-    completion alone. So no mask spans the pack, and the cost stays linear in the number of completions.
+    Attention runs in blocks: a prompt, a run of its short completions under one small mask, or a long
+    completion alone. So no mask spans the micro-batch, and the cost stays linear in the number of completions.
     """
 
     def __init__(self, lengths: list[tuple[int, list[int]]], device: torch.device) -> None:
@@ -49,6 +51,7 @@ class MicroBatchLayout:
                 self.masks.append(_block_mask(prompt, block, device))
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Attend block by block. The shapes are those of `Layout.attend`."""
         if (repeats := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
         blocks = (tensor.split(self.sizes, 2) for tensor in (query, key, value))

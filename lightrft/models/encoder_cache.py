@@ -10,7 +10,7 @@ from lightrft.models.families.base import Item
 
 
 class EncoderCache:
-    """Drops the least recently used. Its key is the encoder's input itself, so an entry cannot go stale."""
+    """An LRU cache of encoder outputs. Its key is a hash of the encoder's input, so an entry cannot go stale."""
 
     def __init__(self, limit_bytes: float) -> None:
         self.limit_bytes = limit_bytes
@@ -18,6 +18,7 @@ class EncoderCache:
         self._entries: OrderedDict[bytes, Tensor] = OrderedDict()
 
     def fetch(self, item: Item, encode: Callable[[Item], Tensor]) -> Tensor:
+        """Return the item's cached features, or encode and cache them."""
         key = _digest(item)
         if key in self._entries:
             self._entries.move_to_end(key)

@@ -49,7 +49,7 @@ def _choose_gpu_dtype(device: torch.device, name: str) -> torch.dtype:
     gpu = torch.cuda.get_device_properties(device.index or 0)
     if gpu.major >= _FIRST_WITH_BFLOAT16:
         return torch.bfloat16
-    if name == "auto":  # float16 is no way out: Qwen's activations overflow it
+    if name == "auto":  # not float16: Qwen's activations overflow it
         _warn_once(f"The {gpu.name} has no bfloat16, so model.dtype=auto computes in float32.", label="note")
         return torch.float32
     _warn_once(f"The {gpu.name} only emulates bfloat16, slowly and with no fused attention. Set model.dtype=auto.")

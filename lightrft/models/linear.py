@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_BLOCK_WEIGHTS = 2**22  # that are in float32 at once
+_BLOCK_WEIGHTS = 2**22  # how many are held in float32 at once
 
 
 def lacks_bfloat16_products(device: torch.device) -> bool:
@@ -24,10 +24,10 @@ def upcast_linear_layers(model: nn.Module) -> None:
 
 
 class UpcastLinear(nn.Linear):
-    """Accumulates in float32 and rounds once, as a GPU's bfloat16 product does."""
+    """A bfloat16 linear layer that accumulates in float32 and rounds once, as a GPU does."""
 
     def forward(self, input: Tensor) -> Tensor:
-        """[..., in features] -> [..., out features]"""
+        """Map [..., in features] to [..., out features]."""
         output: Tensor = _UpcastProduct.apply(input.reshape(-1, self.in_features), self.weight, self.bias)
         return output.view(*input.shape[:-1], self.out_features)
 
@@ -36,28 +36,30 @@ class _UpcastProduct(torch.autograd.Function):
     """Upcasts a block of the weight at a time, so that autograd saves no float32 copy of it."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(rows if weight.requires_grad else None, weight)
-        wide_rows, output = rows.float(), rows.new_empty(len(rows), len(weight))
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        float_rows, output = rows.float(), rows.new_empty(len(rows), len(weight))
         for block in _blocks(weight):
-            output[:, block] = F.linear(wide_rows, weight[block].float(), None if bias is None else bias[block].float())
+            output[:, block] = F.linear(
+                float_rows, weight[block].float(), None if bias is None else bias[block].float()
+            )
         return output
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), of_output = context.saved_tensors, gradients[0]
-        of_rows = of_weight = of_bias = None
-        if context.needs_input_grad[0]:
-            of_rows = of_output.new_zeros(len(of_output), weight.shape[1], dtype=torch.float32)
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), grad_output = ctx.saved_tensors, gradients[0]
+        grad_rows = grad_weight = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            grad_rows = grad_output.new_zeros(len(grad_output), weight.shape[1], dtype=torch.float32)
             for block in _blocks(weight):
-                of_rows.addmm_(of_output[:, block].float(), weight[block].float())
-        if context.needs_input_grad[1]:
-            wide_rows, of_weight = rows.float(), torch.empty_like(weight)
+                grad_rows.addmm_(grad_output[:, block].float(), weight[block].float())
+        if ctx.needs_input_grad[1]:
+            float_rows, grad_weight = rows.float(), torch.empty_like(weight)
             for block in _blocks(weight):
-                of_weight[block] = of_output[:, block].float().T @ wide_rows
-        if context.needs_input_grad[2]:
-            of_bias = of_output.sum(0)
-        return of_rows, of_weight, of_bias
+                grad_weight[block] = grad_output[:, block].float().T @ float_rows
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad_output.sum(0)
+        return grad_rows, grad_weight, grad_bias
 
 
 def _blocks(weight: Tensor) -> list[slice]:

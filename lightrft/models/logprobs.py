@@ -1,4 +1,4 @@
-"""The one log-prob that sampler, reference and policy share: after temperature and the ban, before top-k and top-p."""
+"""Token log-probs, as sampler, reference and policy all define them: after temperature and the ban, before top-k/p."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,16 +9,18 @@ from torch.utils.checkpoint import checkpoint
 
 _BANNED = -1e9  # finite, so that an entropy never meets 0 x inf
 CHUNK_LOGITS = 2**26  # 256 MiB in float32
-_BLOCK_LOGITS = 2**22  # whose exponentials exist at once
+_BLOCK_LOGITS = 2**22  # how many are exponentiated at once for the entropy
 
 
 class Scores(NamedTuple):
+    """The log-prob of each completion token, and the entropy of the distribution that it came from."""
+
     logprobs: Tensor  # [tokens]
     entropy: Tensor  # [tokens], with a gradient only on request
 
 
 def log_distribution(logits: Tensor, temperature: float, banned: Tensor) -> Tensor:
-    """[rows, vocabulary] in float32."""
+    """Compute log-softmax [rows, vocabulary] in float32, after the temperature and without the `banned` token ids."""
     scaled = (logits.float() / temperature).index_fill_(-1, banned, _BANNED)
     return scaled.log_softmax(-1) if scaled.requires_grad else torch.log_softmax(scaled, -1, out=scaled)
 
@@ -28,35 +30,35 @@ class _ChosenLogprobs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float, banned: Tensor
+        ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor, temperature: float, banned: Tensor
     ) -> tuple[Tensor, Tensor]:
         logprobs = log_distribution(logits, temperature, banned)
         blocks = logprobs.split(max(1, _BLOCK_LOGITS // logits.shape[1]))
         entropy = torch.cat([-block.exp().mul_(block).sum(-1) for block in blocks])[rows]
-        context.save_for_backward(logprobs, rows, tokens)
-        context.mark_non_differentiable(entropy)
-        context.temperature = temperature
+        ctx.save_for_backward(logprobs, rows, tokens)
+        ctx.mark_non_differentiable(entropy)
+        ctx.temperature = temperature
         return logprobs[rows, tokens], entropy
 
     @staticmethod
-    def backward(context: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        (logprobs, rows, tokens), of_tokens = context.saved_tensors, given[0] / context.temperature
-        of_rows = of_tokens.new_zeros(len(logprobs)).index_put_((rows,), of_tokens, accumulate=True)
-        of_logits = logprobs.exp_().mul_(-of_rows[:, None]).index_put_((rows, tokens), of_tokens, accumulate=True)
-        return of_logits, None, None, None, None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (logprobs, rows, tokens), grad_tokens = ctx.saved_tensors, gradients[0] / ctx.temperature
+        grad_rows = grad_tokens.new_zeros(len(logprobs)).index_put_((rows,), grad_tokens, accumulate=True)
+        grad_logits = logprobs.exp_().mul_(-grad_rows[:, None]).index_put_((rows, tokens), grad_tokens, accumulate=True)
+        return grad_logits, None, None, None, None
 
 
 def score_tokens(
     head: Callable[[Tensor], Tensor],
     hidden: Tensor,
-    places: Tensor,
+    token_rows: Tensor,
     tokens: Tensor,
     temperature: float,
     banned: Tensor,
     vocabulary: int,
     entropy_gradient: bool = False,
 ) -> Scores:
-    """Score `tokens` [n], each after the row of `hidden` [rows, width] that `places` [n] names.
+    """Compute the log-probs of `tokens` [n]. `token_rows` [n] says which row of `hidden` [rows, width] predicts each.
 
     One chunk's logits exist at a time, in the backward pass too, and tokens that follow one row share its logits.
     """
@@ -70,8 +72,8 @@ def score_tokens(
     size = max(1, CHUNK_LOGITS // vocabulary)
     recompute = hidden.requires_grad and len(tokens) > size
     chunks = []
-    for own_places, own_tokens in zip(places.split(size), tokens.split(size), strict=True):
-        used, rows = own_places.unique(return_inverse=True)
-        inputs = hidden[used], rows, own_tokens
+    for chunk_rows, chunk_tokens in zip(token_rows.split(size), tokens.split(size), strict=True):
+        used, rows = chunk_rows.unique(return_inverse=True)
+        inputs = hidden[used], rows, chunk_tokens
         chunks.append(checkpoint(score, *inputs, use_reentrant=False) if recompute else score(*inputs))
     return Scores(*(torch.cat(column) for column in zip(*chunks, strict=True)))

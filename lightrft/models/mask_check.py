@@ -32,8 +32,8 @@ def check_attention_mask(text_config: Any, device: torch.device, dtype: torch.dt
     expected = torch.stack([values[keys].float().mean(0) for keys in visible])  # equal keys give equal weights
     values = values.to(device)[None, None]
     zeros = torch.zeros_like(values)
-    found = MicroBatchLayout(_GROUPS, device).attend(0, zeros, zeros, values, 1.0)[0, 0].float().cpu()
-    if not (found - expected).abs().max() < _TOLERANCE:
+    attended = MicroBatchLayout(_GROUPS, device).attend(0, zeros, zeros, values, 1.0)[0, 0].float().cpu()
+    if not (attended - expected).abs().max() < _TOLERANCE:
         raise RunError(
             f"Attention over shared prompts applies a wrong mask on {device} with torch {torch.__version__}. "
             "Set model.share_prompts=false, and please report it."

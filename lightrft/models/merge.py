@@ -15,7 +15,7 @@ from lightrft.models.trainable import adapter_layers, is_plain_lora
 
 
 def changed_weights(policy: Network) -> Iterator[tuple[str, tuple[Tensor, Any]]]:
-    """Each weight that differs from the source's, under every name that it has, and its LoRA layer if it has one."""
+    """Yield (name, (weight, its LoRA layer or None)) for each weight that differs from the source's, tied ones too."""
     layers, replaced = adapter_layers(policy.model), getattr(policy.model, "replaced_weights", ())
     for name, weight in policy.model.named_parameters(remove_duplicate=False):
         if ".lora_" in name:
@@ -30,7 +30,7 @@ def changed_weights(policy: Network) -> Iterator[tuple[str, tuple[Tensor, Any]]]
 
 @torch.no_grad()
 def merged(weight: Tensor, adapter: Any, dtype: torch.dtype) -> Tensor:
-    """The full weight with its LoRA layer's update, added in float32 and rounded to `dtype` without bias."""
+    """Merge a LoRA layer's update into the full weight in float32, and round to `dtype` without bias."""
     total = full_tensor(weight)
     if adapter and is_plain_lora(adapter):
         down, up = (master_value(half["default"].weight) for half in (adapter.lora_A, adapter.lora_B))

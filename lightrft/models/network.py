@@ -1,4 +1,4 @@
-"""A stock transformers model that reads packs, each prompt and its media once. The policy and the scorer add a head."""
+"""The base of the policy and the scorer: a Hugging Face model run on micro-batches, each prompt and its media once."""
 
 import inspect
 from functools import partial
@@ -24,13 +24,18 @@ from lightrft.utils.console import log
 
 
 class Network(nn.Module):
+    """A Hugging Face `model`, its `family`, and a `cache` of its frozen encoder's outputs. Subclasses add a head.
+
+    `shares_prompts` says whether a group shares one pass over its prompt, or takes the per-sample fallback.
+    """
+
     def __init__(self, family: Family, model: Model, cache: EncoderCache | None) -> None:
         super().__init__()
         settings = family.settings
         self.family, self.model, self.cache = family, model, cache
         self.device, self.dtype = choose_hardware(settings)
         self.source = model_folder(settings.path, weights=True)
-        self.shares = settings.share_prompts and not family.why_not_shared()
+        self.shares_prompts = settings.share_prompts and not family.why_not_shared()
         self.train(model.training)
         self._always_used: list[nn.Module] | None = None
 
@@ -43,7 +48,7 @@ class Network(nn.Module):
         return True
 
     def use_all_weights(self) -> None:
-        """From now on every pass gives the encoder and the projector a gradient, if only of 0, and always last.
+        """Give the encoder and the projector a gradient in every later pass, if only of 0, and always last.
 
         Sharding would otherwise hang on a rank that has no such media.
         """
@@ -56,14 +61,17 @@ class Network(nn.Module):
         # It wants a gradient even if they are frozen: ZeRO-3 frees a layer too soon whose input needs none.
         return 0.0 * sum((weight.sum() for weight in weights), torch.zeros((), device=self.device, requires_grad=True))
 
-    def read(self, micro_batch: list[Group]) -> tuple[Tensor, Tensor]:
-        """The decoder's output [rows, hidden], and the row [tokens] from which each completion token follows."""
-        fed, places = lay_out(micro_batch)
-        lengths = [(len(g.prompt.token_ids), [len(fed_tokens(c)) for c in g.completions]) for g in fed]
-        return self.hidden_states(fed, MicroBatchLayout(lengths, self.device)), self._tensor(places)
+    def forward_shared(self, micro_batch: list[Group]) -> tuple[Tensor, Tensor]:
+        """Run the decoder. Returns hidden states [rows, hidden], and the row that predicts each token [tokens]."""
+        groups, rows = lay_out(micro_batch)
+        lengths = [
+            (len(group.prompt.token_ids), [len(fed_tokens(completion)) for completion in group.completions])
+            for group in groups
+        ]
+        return self.hidden_states(groups, MicroBatchLayout(lengths, self.device)), self._tensor(rows)
 
-    def read_sample(self, prompt: Prompt, completion: Completion) -> Tensor:
-        """The plain path: what the stock model's head gives [tokens, width] before each token of one completion."""
+    def forward_sample(self, prompt: Prompt, completion: Completion) -> Tensor:
+        """Run the per-sample fallback: the head's output [tokens, width] before each token of one completion."""
         inputs, count = self.hf_inputs(prompt, fed_tokens(completion)), len(completion.token_ids)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = count
@@ -71,32 +79,33 @@ class Network(nn.Module):
         return logits
 
     def hidden_states(self, micro_batch: list[Group], layout: Layout) -> Tensor:
-        """The decoder's output [tokens, hidden] over the whole pack."""
-        nothing = self._zero_from_media_weights()
+        """Embed the micro-batch's tokens and media, and return the decoder's output [tokens, hidden]."""
+        zero = self._zero_from_media_weights()
         ids: list[int] = []
-        positions, places, rows = [], [], []
+        positions, media_indices, media_rows = [], [], []
         for group in micro_batch:
-            for place, embedded in self._embed_media(group.prompt):
-                places.append(place + len(ids))
-                rows.append(embedded)
-            own = self.family.positions(self.model, group.prompt)
-            positions.append(own)
+            for indices, embedded in self._embed_media(group.prompt):
+                media_indices.append(indices + len(ids))
+                media_rows.append(embedded)
+            prompt_positions = self.family.positions(self.model, group.prompt)
+            positions.append(prompt_positions)
             ids += group.prompt.token_ids
             for fed in map(fed_tokens, group.completions):
-                positions.append((own.max() + 1 + torch.arange(len(fed))).expand(*own.shape[:-1], -1))
+                following = prompt_positions.max() + 1 + torch.arange(len(fed))
+                positions.append(following.expand(*prompt_positions.shape[:-1], -1))
                 ids += fed
 
         embeds, extras = self.model.get_input_embeddings()(self._tensor(ids)), {}
-        if rows:
-            place, order = torch.cat(places).to(self.device).sort()
-            media, width = torch.cat(rows)[order], embeds.shape[1]
-            embeds = embeds.index_copy(0, place, media[:, :width].to(embeds.dtype))
-            is_media = torch.zeros(1, len(ids), dtype=torch.bool, device=self.device).index_fill_(1, place, True)
+        if media_rows:
+            indices, order = torch.cat(media_indices).to(self.device).sort()
+            media, width = torch.cat(media_rows)[order], embeds.shape[1]
+            embeds = embeds.index_copy(0, indices, media[:, :width].to(embeds.dtype))
+            is_media = torch.zeros(1, len(ids), dtype=torch.bool, device=self.device).index_fill_(1, indices, True)
             extras = self.family.decoder_extras(is_media, media[:, width:])
-        return self.decode(embeds + nothing, torch.cat(positions, -1).to(self.device), layout, **extras)
+        return self.decode(embeds + zero, torch.cat(positions, -1).to(self.device), layout, **extras)
 
     def decode(self, embeds: Tensor, positions: Tensor, layout: Layout, **extras: Any) -> Tensor:
-        """Embeddings [tokens, hidden] at positions [tokens] or [3, tokens] -> [tokens, hidden]."""
+        """Run the decoder on embeddings [tokens, hidden] at positions [tokens] or [3, tokens] -> [tokens, hidden]."""
         output = self.family.decoder(self.model)(
             inputs_embeds=embeds[None], position_ids=positions.unsqueeze(-2), use_cache=False, layout=layout, **extras
         )
@@ -104,16 +113,18 @@ class Network(nn.Module):
         return hidden
 
     def _embed_media(self, prompt: Prompt) -> list[tuple[Tensor, Tensor]]:
-        """For each kind of placeholder, its places in the prompt [n] and the rows that replace it [n, width]."""
+        """For each kind of placeholder, its indices in the prompt [n] and the rows that replace it [n, width]."""
         items = self.family.items(prompt)
         rows: dict[int, list[Tensor]] = {}
         for item, features in zip(items, self._features(prompt, items), strict=True):
             rows.setdefault(item.token_id, []).append(self.family.project(self.model, item, features))
         ids = torch.tensor(prompt.token_ids)
-        embedded = [((ids == token).nonzero()[:, 0], torch.cat(own)) for token, own in rows.items()]
-        for place, own in embedded:
-            if len(place) != len(own):
-                raise RuntimeError(f"Row {prompt.id} has {len(place)} placeholders for {len(own)} encoder rows.")
+        embedded = [((ids == token).nonzero()[:, 0], torch.cat(pieces)) for token, pieces in rows.items()]
+        for indices, media_rows in embedded:
+            if len(indices) != len(media_rows):
+                raise RuntimeError(
+                    f"Row {prompt.id} has {len(indices)} placeholders for {len(media_rows)} encoder rows."
+                )
         return embedded
 
     def _features(self, prompt: Prompt, items: list[Item]) -> list[Tensor]:
@@ -126,15 +137,15 @@ class Network(nn.Module):
         # They stay in host memory: a step's or an evaluation's prompts together would fill a small GPU.
         return [features.to(self.device) for features in prompt.features]
 
-    def hf_inputs(self, prompt: Prompt, more: list[int]) -> dict[str, Any]:
-        """Kwargs of the stock model for one prompt followed by `more` tokens."""
+    def hf_inputs(self, prompt: Prompt, completion_ids: list[int]) -> dict[str, Any]:
+        """Build the Hugging Face model's kwargs for one prompt followed by `completion_ids`."""
         inputs = self.family.hf_inputs(prompt)
         for name, value in inputs.items():
             if isinstance(value, Tensor):
-                value = nn.functional.pad(value, (0, len(more))) if name.endswith("token_type_ids") else value
+                value = nn.functional.pad(value, (0, len(completion_ids))) if name.endswith("token_type_ids") else value
                 is_media = value.is_floating_point() and value.ndim > 1  # a frame's duration stays in float32
                 inputs[name] = value.to(self.device, self.dtype if is_media else None)
-        ids = self._tensor(prompt.token_ids + more)[None]
+        ids = self._tensor(prompt.token_ids + completion_ids)[None]
         return {**inputs, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
     def _tensor(self, values: list[int]) -> Tensor:
@@ -142,7 +153,7 @@ class Network(nn.Module):
 
 
 def load_model(family: Family, seed: int, checkpointing: bool, mapped: bool) -> tuple[Model, EncoderCache | None]:
-    """The stock model, ready to train, and a cache for its encoder if that is frozen.
+    """Load the Hugging Face model ready to train, with a cache for its encoder if that is frozen.
 
     `mapped` leaves the weights in their files, whose pages all ranks share, until they are read in to be sharded.
     """
@@ -167,7 +178,7 @@ def load_model(family: Family, seed: int, checkpointing: bool, mapped: bool) -> 
         _enable_checkpointing(model)
     model.train(checkpointing)
     if settings.share_prompts and (obstacle := family.why_not_shared()):
-        log(f"{settings.path} takes the plain path, one stock forward per sample: {obstacle}.")
+        log(f"{settings.path} uses the per-sample fallback, one forward pass for each sample: {obstacle}.")
     elif settings.share_prompts:
         check_attention_mask(family.text_config, device, dtype)
         family.decoder(model).set_attn_implementation(IMPLEMENTATION)

@@ -1,4 +1,4 @@
-"""Try again with less after running out of memory."""
+"""Retrying with a smaller budget after running out of memory."""
 
 import gc
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _MESSAGES = ("can't allocate memory", "out of memory", "_STATUS_ALLOC_FAILED")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a GPU or in host memory."""
+    """Whether the error is an OOM, on a GPU or in host memory."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and any(message in str(error) for message in _MESSAGES)
@@ -32,7 +32,8 @@ def retrying(attempt: Callable[[], T], shrink: Callable[[], str | None]) -> T:
         try:
             return attempt()
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or not (change := shrink()):
+            change = shrink() if is_out_of_memory(error) else None
+            if not change:
                 raise
         # Only here, past the handler, has the traceback let go of the attempt's tensors.
         gc.collect()
@@ -41,7 +42,7 @@ def retrying(attempt: Callable[[], T], shrink: Callable[[], str | None]) -> T:
 
 
 def smaller_micro_batch(groups: list[Group], budget: int) -> int | None:
-    """Half the tokens of the largest micro-batch under `budget`, or None if the longest sample alone is as large."""
+    """Return a budget of half the largest micro-batch, or None if the longest sample alone is as large."""
     largest = max((sum(map(size_of, micro_batch)) for micro_batch in make_micro_batches(groups, budget)), default=0)
     samples = (Group(group.prompt, [completion]) for group in groups for completion in group.completions)
     longest = max(map(size_of, samples), default=0)

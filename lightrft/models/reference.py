@@ -1,4 +1,4 @@
-"""The reference of the KL term: the policy as it began, at the cost of only the weights that train."""
+"""The reference policy of the KL term, which costs only a copy of the weights that train."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,10 @@ from lightrft.models.trainable import adapter_layers
 
 
 class Reference:
-    """Take it before any update or resume. Under sharding each rank holds its own part."""
+    """A snapshot of the policy's trainable weights, which `active` swaps in. New LoRA adapters are switched off.
+
+    Create it before any update or resume. Under sharding each rank holds its shard.
+    """
 
     def __init__(self, policy: Policy, refreshes: bool = False) -> None:
         # New adapters begin at zero, so a reference that never moves switches them off instead of copying them.
@@ -24,12 +27,13 @@ class Reference:
         }
 
     def refresh(self) -> None:
-        for weight, kept in self.snapshot.items():
-            kept.copy_(local(weight))
+        """Make the current policy the reference."""
+        for weight, saved in self.snapshot.items():
+            saved.copy_(local(weight))
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Within the block the policy is the reference, without gradients."""
+        """Make the policy compute as the reference within the block, without gradients."""
         self._swap(adapters=False)
         try:
             with torch.no_grad():

@@ -18,8 +18,10 @@ HEAD_FILE = "reward_head.safetensors"
 
 
 class Scorer(Network):
+    """A value model or reward model: a Hugging Face model with a linear `scalar` head in place of its LM head."""
+
     def __init__(self, family: Family, model: Model, cache: EncoderCache | None) -> None:
-        """`model` has lost its output head, so on the plain path its logits are its hidden states."""
+        """`model` has no LM head, so in the per-sample fallback its logits are its hidden states."""
         super().__init__(family, model, cache)
         width = family.text_config.hidden_size
         self.scalar = nn.utils.skip_init(nn.Linear, width, 1, device=self.device, dtype=self.dtype)
@@ -28,48 +30,52 @@ class Scorer(Network):
 
     @classmethod
     def load(cls, family: Family, seed: int = 0, checkpointing: bool = False, mapped: bool = False) -> "Scorer":
+        """Load a reward model. Its head starts at zero, unless the model or its adapter comes with one."""
         model, cache = load_model(family, seed, checkpointing, mapped)
         head = model.get_output_embeddings()
-        model.set_submodule(next(name for name, own in model.named_modules() if own is head), nn.Identity())
+        head_name = next(name for name, module in model.named_modules() if module is head)
+        model.set_submodule(head_name, nn.Identity())
         scorer = cls(family, model, cache)
         adapter = family.settings.adapter
         for folder in (scorer.source, *([adapter_folder(adapter)] if adapter else [])):
-            if (folder / HEAD_FILE).is_file():  # a trained reward model goes on with its head
+            if (folder / HEAD_FILE).is_file():
                 scorer.scalar.load_state_dict(load_file(folder / HEAD_FILE))
         return scorer
 
     @classmethod
     def beside(cls, policy: Network, mapped: bool = False) -> "Scorer":
-        """A critic that begins as `policy`, with its own copy of what trains and the very same frozen tensors.
+        """Build a critic from `policy`. It copies the trainable weights and shares the frozen ones.
 
-        Its modules are its own, so nothing is switched between the two, which would corrupt a checkpointed backward.
+        It has separate modules, so nothing is switched between the two, which would corrupt a checkpointed backward.
         """
         model = policy.model
-        kept: dict[int, object] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
+        memo: dict[int, object] = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
         if mapped:  # sharding will copy them
-            kept |= {id(weight): nn.Parameter(weight.data) for weight in model.parameters() if weight.requires_grad}
-        kept[id(model.get_output_embeddings())] = nn.Identity()
-        return cls(policy.family, deepcopy(model, kept), policy.cache)
+            memo |= {id(weight): nn.Parameter(weight.data) for weight in model.parameters() if weight.requires_grad}
+        memo[id(model.get_output_embeddings())] = nn.Identity()
+        return cls(policy.family, deepcopy(model, memo), policy.cache)
 
     def head_tensors(self) -> dict[str, Tensor]:
-        """The content of `HEAD_FILE`. Every rank must ask together."""
+        """Gather the content of `HEAD_FILE`. Every rank must call this together."""
         return {name: full_tensor(weight).to("cpu", copy=True) for name, weight in self.scalar.named_parameters()}
 
     def forward(self, micro_batch: list[Group]) -> Tensor:
-        """The value [tokens] of the state before each of the pack's completion tokens, in float32."""
-        if self.shares:
-            hidden, places = self.read(micro_batch)
-            hidden = hidden[places]
+        """Compute the value [tokens] of the state before each of the micro-batch's completion tokens, in float32."""
+        if self.shares_prompts:
+            hidden, rows = self.forward_shared(micro_batch)
+            hidden = hidden[rows]
         else:
-            hidden = torch.cat([self.read_sample(g.prompt, c) for g in micro_batch for c in g.completions])
+            samples = [(group.prompt, completion) for group in micro_batch for completion in group.completions]
+            hidden = torch.cat([self.forward_sample(prompt, completion) for prompt, completion in samples])
         return F.linear(hidden.float(), self.scalar.weight.float(), self.scalar.bias.float())[:, 0].clone()
 
 
 def as_judged(family: Family, prompt: Prompt, reply: str) -> Completion:
-    """One token longer than the reply with its stop, so that its last value has read all of that."""
+    """Tokenize a reply for a reward model, with one extra token so that the last value has seen its stop token."""
     return Completion([*family.reply_ids(prompt, reply), family.stop_ids[0]], text=reply)
 
 
 def last_values(values: Tensor, completions: list[Completion]) -> Tensor:
+    """Pick each completion's last value [completions], which is its reward, from `values` [tokens]."""
     ends = torch.tensor([len(completion.token_ids) for completion in completions], device=values.device).cumsum(0)
     return values[ends - 1]

@@ -1,4 +1,4 @@
-"""A weight may be plain, packed in 4 bits, or sharded by FSDP2 (a DTensor) or ZeRO-3. These hide the difference."""
+"""Uniform access to a weight that may be plain, quantised, or sharded by FSDP2 (a DTensor) or ZeRO-3."""
 
 from typing import Any
 
@@ -7,25 +7,25 @@ from torch import Tensor
 
 
 def local(weight: Any) -> Tensor:
-    """This rank's part of it, in place."""
+    """Return this rank's shard of the weight, as a view."""
     weight = getattr(weight, "ds_tensor", weight).detach()
-    part: Tensor = weight.to_local() if hasattr(weight, "to_local") else weight
-    return part
+    shard: Tensor = weight.to_local() if hasattr(weight, "to_local") else weight
+    return shard
 
 
 def shape_only(weight: Any) -> Tensor:
-    """A meta tensor of the full weight's shape."""
+    """Return a meta tensor of the full weight's shape."""
     shape = weight.quant_state.shape if is_quantized(weight) else getattr(weight, "ds_shape", weight.shape)
     return torch.empty(shape, device="meta")
 
 
 def is_quantized(weight: Any) -> bool:
-    """Whether bitsandbytes has packed the weight."""
+    """Whether bitsandbytes has quantised the weight."""
     return hasattr(weight, "quant_state")
 
 
 def master_value(weight: Any) -> Tensor:
-    """The full weight, from its float32 master copy if it has one. Every rank must ask together."""
+    """Gather the full weight, from its float32 master copy if it has one. Every rank must call this together."""
     if hasattr(weight, "_hp_mapping") or hasattr(weight, "_z3_optimizer"):
         import deepspeed
 
@@ -35,7 +35,7 @@ def master_value(weight: Any) -> Tensor:
 
 
 def full_tensor(weight: Any) -> Tensor:
-    """Every rank must ask for a spread weight together."""
+    """Gather or dequantise the full weight. If it is sharded, every rank must call this together."""
     if is_quantized(weight):
         from bitsandbytes.functional import dequantize_4bit
 
@@ -54,12 +54,12 @@ def full_tensor(weight: Any) -> Tensor:
 
 @torch.no_grad()
 def assign(weight: Any, value: Tensor) -> None:
-    """Set this rank's part from the whole `value`, of which it reads no more."""
-    part = local(weight)
+    """Set this rank's shard from the full `value`, and read only that part of it."""
+    shard = local(weight)
     if hasattr(weight, "ds_tensor"):
-        value = value.flatten()[torch.distributed.get_rank() * len(part) :][: len(part)]
-        part = part[: len(value)]
+        value = value.flatten()[torch.distributed.get_rank() * len(shard) :][: len(shard)]
+        shard = shard[: len(value)]
     elif hasattr(weight, "device_mesh"):
         rows = -(-len(value) // weight.device_mesh.size())
         value = value[weight.device_mesh.get_local_rank() * rows :][:rows]
-    part.copy_(value)
+    shard.copy_(value)

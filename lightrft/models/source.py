@@ -12,7 +12,7 @@ _LARGEST_HEADER = 10**8  # safetensors' own limit
 
 
 def model_folder(name: str, weights: bool = False) -> Path:
-    """The local folder of `name`. A hub model's weights are fetched only when asked for."""
+    """Return the local folder of a path or hub name. A hub model's weights are downloaded only with `weights`."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = download(name, _SMALL_FILES + (["model*.safetensors", "spk_dict.pt"] if weights else []), "model")
@@ -25,7 +25,7 @@ def model_folder(name: str, weights: bool = False) -> Path:
 
 
 def source_name(folder: Path) -> str:
-    """The hub name of a model in the hub's cache, and the absolute path of any other."""
+    """Return the hub name of a model in the hub's cache, and the absolute path of any other."""
     repository = folder.absolute().parent.parent.name
     if folder.parent.name == "snapshots" and repository.startswith("models--"):
         return repository.removeprefix("models--").replace("--", "/")
@@ -33,6 +33,7 @@ def source_name(folder: Path) -> str:
 
 
 def download(name: str, patterns: list[str], kind: Literal["model", "dataset"]) -> Path:
+    """Download a hub repository's files that match `patterns`, and return their folder."""
     from huggingface_hub import snapshot_download
 
     if name.startswith(("/", ".", "~")) or name.count("/") > 1 or Path(name.split("/")[0]).exists():
@@ -46,6 +47,7 @@ def download(name: str, patterns: list[str], kind: Literal["model", "dataset"]) 
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """List the model's safetensors files, and refuse an index whose shards are missing."""
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     index = folder / "model.safetensors.index.json"
@@ -56,7 +58,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def stored_dtype(folder: Path) -> str:
-    """The narrowest dtype that holds every weight of the files, whatever their config says."""
+    """Return the narrowest dtype that holds every weight in the files, whatever their config says."""
     from safetensors import safe_open
 
     kinds = set()
@@ -68,7 +70,7 @@ def stored_dtype(folder: Path) -> str:
 
 
 def weights_fingerprint(folder: Path, *more: str) -> str:
-    """Of every tensor's name and a piece from its middle, which tells fine-tunes apart without reading them whole."""
+    """Hash each tensor's name and a piece from its middle, which tells fine-tunes apart without a full read."""
     pieces = {}
     for file in (*weight_files(folder), *(folder / name for name in more)):
         with file.open("rb") as handle:
@@ -76,14 +78,16 @@ def weights_fingerprint(folder: Path, *more: str) -> str:
                 size = int.from_bytes(handle.read(8), "little")
                 for name, entry in json.loads(handle.read(min(size, _LARGEST_HEADER))).items():
                     start, end = entry.get("data_offsets", (0, 0))
-                    handle.seek(8 + size + (middle := (start + end) // 2))
+                    middle = (start + end) // 2
+                    handle.seek(8 + size + middle)
                     pieces[name] = handle.read(min(end - middle, 4096))
             except (ValueError, AttributeError):
-                raise UserError(f"{file} is not a whole safetensors file. Download it again.") from None
+                raise UserError(f"{file} is not a complete safetensors file. Download it again.") from None
     return hashlib.sha256(repr(sorted(pieces.items())).encode()).hexdigest()
 
 
 def read_config(folder: Path) -> Any:
+    """Read the Hugging Face config, and refuse a checkpoint that is already quantised."""
     from transformers import AutoConfig
 
     try:
@@ -100,7 +104,7 @@ def read_config(folder: Path) -> Any:
 
 
 def load_weights(model_class: Any, folder: Path, **options: Any) -> Any:
-    """`from_pretrained`, except that a weight that the files lack is an error instead of a random tensor."""
+    """Call `from_pretrained`, but make a missing weight an error instead of a random tensor."""
     from safetensors import SafetensorError
 
     try:

@@ -1,4 +1,4 @@
-"""Which weights train: whole parts of the model, or LoRA adapters on them."""
+"""Which weights train: full parts of the model, or LoRA adapters on them."""
 
 from typing import get_args
 
@@ -14,6 +14,7 @@ from lightrft.models.shards import shape_only
 
 
 def part_of_modules(family: Family, model: Model) -> dict[nn.Module, Part]:
+    """Map each module to its part: encoder, projector or language."""
     parts: dict[nn.Module, Part] = dict.fromkeys(model.modules(), "language")
     media = family.media_parts(model)
     for part in get_args(Part):  # the projector after the encoder that it may lie in
@@ -25,7 +26,7 @@ def part_of_modules(family: Family, model: Model) -> dict[nn.Module, Part]:
 def select_trainable(
     family: Family, model: Model, settings: ModelConfig, seed: int, dtype: torch.dtype | None = None
 ) -> None:
-    """With LoRA, the chosen encoder and language model train through adapters; a chosen projector trains whole.
+    """Freeze all but the parts in `model.train`. With LoRA, add adapters; a listed projector still trains in full.
 
     `dtype` is that of the run, if the weights have not been cast to it yet.
     """
@@ -34,7 +35,7 @@ def select_trainable(
         raise UserError(f"model.train lists {absent[0]}, but {settings.path} has none that can be told apart.")
     full = {part for part in settings.train if part == "projector" or not settings.has_adapters}
     adapted = set(settings.train) - full
-    chosen = [
+    trainable = [
         weight
         for name, module in model.named_modules()
         if parts[module] in full and not name.endswith(family.fixed_modules)
@@ -53,14 +54,16 @@ def select_trainable(
         _add_adapters(model, _targets(linear_layers, settings.lora), settings.lora, seed, dtype)
 
     layers = adapter_layers(model).values()
-    if bare := sorted(adapted - {parts[layer.base_layer] for layer in layers}):
+    if without_adapter := sorted(adapted - {parts[layer.base_layer] for layer in layers}):
         source = "model.adapter" if settings.adapter else "model.lora.target_modules"
-        raise UserError(f"model.train lists {bare[0]}, but {source} has no layer in it, so it would not train.")
+        raise UserError(
+            f"model.train lists {without_adapter[0]}, but {source} has no layer in it, so it would not train."
+        )
     for layer in layers:
         if parts[layer.base_layer] in adapted:
-            chosen += [weight for name, weight in layer.named_parameters() if name.startswith("lora_")]
+            trainable += [weight for name, weight in layer.named_parameters() if name.startswith("lora_")]
     model.requires_grad_(False)
-    for weight in chosen:
+    for weight in trainable:
         weight.requires_grad_(True)
 
 
@@ -97,10 +100,12 @@ def _add_adapters(model: Model, targets: list[str], lora: LoraConfig, seed: int,
 
 
 def adapter_layers(model: Model) -> dict[str, Model]:
+    """Return the model's LoRA layers by name."""
     return {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
 
 def describe_trainable(family: Family, model: Model) -> str:
+    """Describe in one line how many parameters of each part train."""
     counts: dict[str, list[int]] = {}
     owners = {
         weight: part
@@ -116,7 +121,7 @@ def describe_trainable(family: Family, model: Model) -> str:
 
 
 def disable_dropout(model: Model) -> None:
-    """Checkpointing needs `train()`, and the sampler and the trainer must still compute the same function."""
+    """Set all dropout to 0. Checkpointing needs `train()`, and sampler and trainer must compute the same function."""
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0

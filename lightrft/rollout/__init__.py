@@ -1,4 +1,4 @@
-"""Engines, which sample completions."""
+"""Rollout engines, which sample completions: the built-in one, vLLM and SGLang."""
 
 from pathlib import Path
 
@@ -26,14 +26,16 @@ def make_engine(policy: Policy, config: Config, longest: int | None = None, logs
         return SGLangEngine(policy, config, longest, logs and logs / name)
     if rollout.engine == "vllm":
         return RemoteVLLM(policy, config) if rollout.url else LocalVLLM(policy, config, longest)
-    if not policy.shares:
+    if not policy.shares_prompts:
         if rollout.kv_cache_gb:
-            warn("rollout.kv_cache_gb has no effect on the plain path, which holds one sample at a time.")
+            warn("rollout.kv_cache_gb has no effect on the per-sample fallback, which holds one sample at a time.")
         return FallbackEngine(policy)
     return BuiltinEngine(policy, rollout.kv_cache_gb, config.train.micro_batch_tokens)
 
 
 def add_text(groups: list[Group], policy: Policy) -> None:
+    """Decode each completion's tokens into its `text`. An episode already has its text."""
     for group in groups:
-        for action in (own for own in group.completions if not isinstance(own, Episode)):
-            action.text = text_of(action, policy.family)
+        for completion in group.completions:
+            if not isinstance(completion, Episode):
+                completion.text = text_of(completion, policy.family)

@@ -50,29 +50,28 @@ class EngineAdapter:
             )
 
     def tensors(self) -> dict[str, Tensor]:
-        """PEFT's tensors on the host, all of one rank and with a scaling of 1. Every rank must call this together.
+        """Gather PEFT's tensors on the host, all of one rank and a scaling of 1. Every rank must call this together.
 
         Each layer's scaling goes into B and zeros pad its rank, so an engine need not know rsLoRA or rank patterns.
         """
         tensors, rank = {}, self.rank
         for name, layer in self.layers.items():
             down = full_tensor(layer.lora_A["default"].weight).float()  # [layer's rank, inputs]
-            up = (
-                full_tensor(layer.lora_B["default"].weight).float() * layer.scaling["default"]
-            )  # [outputs, layer's rank]
+            up = full_tensor(layer.lora_B["default"].weight).float()  # [outputs, layer's rank]
+            up = up * layer.scaling["default"]
             missing = rank - len(down)
-            for half, value in (("A", F.pad(down, (0, 0, 0, missing))), ("B", F.pad(up, (0, missing)))):
-                tensors[tensor_name(name, half)] = round_unbiased(value, self.policy.dtype).to("cpu", copy=True)
+            for matrix, value in (("A", F.pad(down, (0, 0, 0, missing))), ("B", F.pad(up, (0, missing)))):
+                tensors[tensor_name(name, matrix)] = round_unbiased(value, self.policy.dtype).to("cpu", copy=True)
         return tensors
 
 
-def tensor_name(layer: str, half: str) -> str:
-    """PEFT's name for a layer's matrix A or B."""
-    return f"base_model.model.{layer}.lora_{half}.weight"
+def tensor_name(layer: str, matrix: str) -> str:
+    """Return PEFT's name for a layer's matrix A or B."""
+    return f"base_model.model.{layer}.lora_{matrix}.weight"
 
 
 def peft_config(tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """The adapter_config.json that goes with `EngineAdapter.tensors`."""
+    """Build the adapter_config.json that goes with `EngineAdapter.tensors`."""
     rank = next(len(value) for name, value in tensors.items() if ".lora_A." in name)
     targets = sorted({name.split(".")[-3] for name in tensors})
     return {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}

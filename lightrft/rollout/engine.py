@@ -1,4 +1,4 @@
-"""What training asks of an engine."""
+"""The interface of a rollout engine, and the checks on what an engine returns."""
 
 from collections.abc import Callable
 
@@ -13,39 +13,39 @@ BAN = -100.0  # the least logit bias that the engines take
 
 
 class Engine:
-    """One that samples from the trainer's own weights needs only `sample`."""
+    """The base class of rollout engines. One that samples from the trainer's weights needs only `sample`."""
 
     has_own_weights = False
 
     def sample(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> list[Group]:
-        """A group for each prompt, drawn with that prompt's seed."""
+        """Generate a group of completions for each prompt, with that prompt's seed."""
         raise NotImplementedError
 
     def start(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> Callable[[], list[Group]]:
-        """Begin to sample, and return what waits for the groups. Only a server goes on meanwhile."""
+        """Start sampling, and return a function that waits for the groups. Only a server works meanwhile."""
         groups = self.sample(prompts, seeds, sampling)
         return lambda: groups
 
     def sync(self) -> None:
-        """Take the policy's weights, and forget all that was computed with the earlier ones."""
+        """Load the policy's current weights, and clear every cache that the earlier ones filled."""
 
     def sleep(self) -> None:
-        """Leave the device's memory to the trainer until the next call."""
+        """Release the device's memory to the trainer until the next call."""
 
     def close(self) -> None:
-        """Stop all that the engine started."""
+        """Stop all processes and threads that the engine started."""
 
 
 def text_of(completion: Completion, family: Family) -> str:
-    """Text is for rewards, environments and people. The trainer scores the sampled ids."""
+    """Decode a completion without its stop token, for rewards and logs. The trainer scores the sampled ids."""
     ids = completion.token_ids if completion.truncated else completion.token_ids[:-1]
     text: str = family.tokenizer.decode(ids, skip_special_tokens=True)
     return text
 
 
 def completion_from(token_ids: list[int], logprobs: list[float], family: Family, sampling: Sampling) -> Completion:
-    """Another engine's sample, untouched. One that ended for any reason but ours would be trained on as if whole."""
-    stops = [place + 1 for place, token in enumerate(token_ids) if token in family.stop_ids]
+    """Wrap a sample from vLLM or SGLang, and refuse one that ended at neither a stop token nor the length limit."""
+    stops = [index + 1 for index, token in enumerate(token_ids) if token in family.stop_ids]
     if not len(token_ids) == len(logprobs) == (stops[0] if stops else sampling.max_new_tokens):
         raise RunError(
             f"The engine returned {len(token_ids)} tokens with {len(logprobs)} log-probs, which end neither at the "
@@ -54,16 +54,17 @@ def completion_from(token_ids: list[int], logprobs: list[float], family: Family,
     return Completion(token_ids, logprobs, truncated=not stops)
 
 
-def require_same_prompt(prompt: Prompt, engines: list[int] | int) -> None:
-    """`engines` is the prompt as the engine expanded it, or its length where the engine tells no more."""
-    if engines not in (prompt.token_ids, len(prompt.token_ids)):
+def require_same_prompt(prompt: Prompt, engine_prompt: list[int] | int) -> None:
+    """Raise unless the engine expanded the prompt as the trainer did. SGLang reports only the length."""
+    if engine_prompt not in (prompt.token_ids, len(prompt.token_ids)):
+        length = engine_prompt if isinstance(engine_prompt, int) else len(engine_prompt)
         raise RunError(
             f"The engine expanded row {prompt.id} to other tokens than the trainer did "
-            f"({engines if isinstance(engines, int) else len(engines)} against {len(prompt.token_ids)}). "
+            f"({length} against {len(prompt.token_ids)}). "
             "A server must be started with the same model, model.processor and data.video."
         )
 
 
-def takes_turns(policy: Policy) -> bool:
-    """Whether an engine beside the trainer must give up its memory between rollouts."""
+def shares_gpu(policy: Policy) -> bool:
+    """Whether a colocated engine must release its memory between rollouts."""
     return policy.device.type == "cuda"

@@ -12,7 +12,7 @@ from lightrft.models.source import model_folder, weight_files
 
 
 def write_engine_model(family: Family, folder: Path) -> Path:
-    """Weights are linked, unless a name must change. The generation config stays behind, so that it cannot leak."""
+    """Write the folder. Weights are linked unless a name changes. No generation config goes in, so none can leak."""
     source = model_folder(family.settings.path, weights=True)
     weight_map: dict[str, str] = {}
     folder.mkdir()
@@ -20,10 +20,11 @@ def write_engine_model(family: Family, folder: Path) -> Path:
         with safe_open(file, "pt") as tensors:
             names = {name: family.engine_name(name) for name in tensors.keys()}  # noqa: SIM118  (not a dict)
         weight_map |= dict.fromkeys(names.values(), file.name)
-        if all(name == own for name, own in names.items()):
+        if all(name == engine_name for name, engine_name in names.items()):
             (folder / file.name).symlink_to(file.resolve())
         else:
-            save_file({names[name]: own for name, own in load_file(file).items()}, folder / file.name, {"format": "pt"})
+            renamed = {names[name]: tensor for name, tensor in load_file(file).items()}
+            save_file(renamed, folder / file.name, {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     shutil.copyfile(source / "config.json", folder / "config.json")
     family.processor.save_pretrained(folder)

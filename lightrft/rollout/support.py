@@ -1,4 +1,4 @@
-"""What vLLM and SGLang cannot do, said before any weights load."""
+"""Checks that refuse what vLLM and SGLang cannot do, before any weights load."""
 
 import os
 
@@ -7,12 +7,13 @@ import torch
 from lightrft.config import Config
 from lightrft.errors import RunError, UserError, require_extra
 from lightrft.models.families.base import Family
+from lightrft.models.families.qwen_omni import QwenOmni
 from lightrft.models.hardware import choose_hardware
 from lightrft.rollout.server.process import SERVED_NAME
 from lightrft.types import Prompt
 from lightrft.utils.http import KEY_VARIABLE, Client
 
-_GREETING_SECONDS = 20
+_PROBE_SECONDS = 20
 
 
 def check_engine(config: Config, family: Family) -> None:
@@ -36,10 +37,9 @@ def check_engine(config: Config, family: Family) -> None:
             _check_sglang_dtype(config)
         require_extra(rollout.engine, " Or start it in another environment with `lightrft serve`, and set rollout.url.")
     for url in rollout.url:
+        client = Client(url, os.environ.get(KEY_VARIABLE), min(rollout.timeout, _PROBE_SECONDS))
         try:
-            listed = Client(url, os.environ.get(KEY_VARIABLE), min(rollout.timeout, _GREETING_SECONDS)).call(
-                "/v1/models"
-            )
+            listed = client.call("/v1/models")
         except RunError as error:
             raise UserError(f"{error} Start it with `lightrft serve CONFIG`, and wait until it is ready.") from None
         models = listed.get("data", []) if isinstance(listed, dict) else []
@@ -64,9 +64,13 @@ def _check_sglang_dtype(config: Config) -> None:
 
 
 def check_prompt(config: Config, family: Family, prompt: Prompt) -> None:
-    """vLLM's Omni takes one frame rate for a request, or for a server, and every clip for a video's sound."""
-    if config.rollout.engine != "vllm" or not family.supports_video_audio:
-        return
+    """Refuse a prompt that the engine would misread."""
+    if config.rollout.engine == "vllm" and isinstance(family, QwenOmni):
+        _check_vllm_omni_prompt(config, prompt)
+
+
+def _check_vllm_omni_prompt(config: Config, prompt: Prompt) -> None:
+    """vLLM's Omni has one frame rate for a request or a server, and takes every clip for a video's sound."""
     rates = {item.rate for item in prompt.media if item.kind == "video"}
     if len(rates | ({config.data.video.fps} if config.rollout.url else set())) > 1:
         raise UserError(

@@ -1,4 +1,4 @@
-"""The policy's weights as another engine loads them: in buckets, under the checkpoint's names."""
+"""Weight sync: the policy's weights in buckets, under the names that vLLM and SGLang load."""
 
 from collections.abc import Collection, Iterator
 
@@ -12,7 +12,7 @@ Bucket = dict[str, Tensor]
 
 
 def buckets(names: DiskNames, unmerged: Collection[nn.Module], frozen_too: bool = False) -> Iterator[Bucket]:
-    """The weights that training changed, except for the LoRA layers in `unmerged`, which travel as an adapter.
+    """Yield the weights that training changed, except for the LoRA layers in `unmerged`, which are sent as an adapter.
 
     Other LoRA layers are merged a bucket at a time, so a sync never holds a second model.
     """
@@ -33,5 +33,5 @@ def buckets(names: DiskNames, unmerged: Collection[nn.Module], frozen_too: bool 
 
 
 def on_host(bucket: Bucket) -> Bucket:
-    """Copies, so that tied weights and views can be serialised."""
+    """Copy a bucket to the CPU, so that tied weights and views can be serialised."""
     return {name: value.to("cpu", copy=True).contiguous() for name, value in bucket.items()}

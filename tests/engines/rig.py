@@ -58,8 +58,8 @@ def descendants():
 
 def assert_ended(processes):
     deadline = time.monotonic() + 20
-    while alive := [own for own in processes if _is_alive(own)]:
-        assert time.monotonic() < deadline, [own.cmdline() for own in alive]
+    while alive := [process for process in processes if _is_alive(process)]:
+        assert time.monotonic() < deadline, [process.cmdline() for process in alive]
         time.sleep(0.1)
 
 

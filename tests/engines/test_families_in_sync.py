@@ -13,17 +13,19 @@ TEXT = [{"prompt": "Only text"}]
 CLIPS = [{"prompt": "One", "audio": noise(9000)}, {"prompt": "Two", "audio": [noise(5000, 1), noise(16_321, 2)]}]
 PICTURES = [{"prompt": "Is <image> like <image>?", "image": [picture(100, 140), picture(60, 60, 1)]}]
 VIDEO = [{"prompt": "What moves?", "video": video(3, sound=True)}]
-LONG_VIDEO = [{"prompt": "And here?", "video": video(7, sound=True)}]  # so its frames are spread wider
+LONG_VIDEO = [{"prompt": "And here?", "video": video(7, sound=True)}]  # so its frames are further apart
 QWEN = ["model.processor.max_pixels=9000", "data.video.max_frames=6"]
 FAMILIES = {
     "audio_model": (TEXT + CLIPS, []),
     "omni": (TEXT + CLIPS + PICTURES + VIDEO, [*QWEN, "data.video.sound=true"]),
     "qwen_vl": (TEXT + PICTURES + VIDEO + LONG_VIDEO, QWEN),
     "qwen3_vl": (TEXT + PICTURES + VIDEO + LONG_VIDEO, QWEN),
-    "smolvlm": (TEXT + PICTURES, ["model.processor={size: {longest_edge: 1024}}"]),
+    "real_smolvlm": (TEXT + PICTURES, ["model.processor={size: {longest_edge: 1024}}"]),
     "tied_text": ([*TEXT, {"prompt": "More"}], []),
 }
-EACH_FAMILY = pytest.mark.parametrize("name", [name for name in FAMILIES if (ENGINE, name) != ("sglang", "smolvlm")])
+EACH_FAMILY = pytest.mark.parametrize(
+    "name", [name for name in FAMILIES if (ENGINE, name) != ("sglang", "real_smolvlm")]
+)
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def tied_text(tmp_path):
 def sleep_between_rollouts(monkeypatch):
     """A CPU frees no memory, but the engine takes the same calls."""
     for module in ("vllm.local", "sglang.engine"):
-        monkeypatch.setattr(f"lightrft.rollout.{module}.takes_turns", lambda policy: True)
+        monkeypatch.setattr(f"lightrft.rollout.{module}.shares_gpu", lambda policy: True)
 
 
 @EACH_FAMILY
@@ -79,7 +81,7 @@ def test_an_agent_plays_through_the_engine(tied_text, tmp_path):
 
 
 @only_vllm
-def test_an_omni_export_loads_in_stock_vllm(omni, tmp_path, monkeypatch):
+def test_an_omni_export_loads_in_unpatched_vllm(test_data, omni, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     import vllm
 

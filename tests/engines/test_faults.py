@@ -82,8 +82,10 @@ def test_eval_sends_a_checkpoint_to_the_server(config, tmp_path, merged_layers, 
     settings = f"model.path={tmp_path / 'run'}", f"data.eval={rows}", "rewards.exact=1", "eval.max_new_tokens=8"
     run_eval(config(*settings, *builtin, name="a"), blind=False, by=[])
     run_eval(config(*settings, name="b"), blind=False, by=[])
-    own, theirs = (read_log(tmp_path / name / "evaluations" / "step-000003_rows", "answers") for name in "ab")
-    assert own == theirs
+    from_builtin, from_server = (
+        read_log(tmp_path / name / "evaluations" / "step-000003_rows", "answers") for name in "ab"
+    )
+    assert from_builtin == from_server
     assert not merged_layers
 
 
@@ -91,7 +93,10 @@ def test_samples_repeat_with_the_seed_and_differ_within_a_group(config, tmp_path
     for name in "ab":
         train(config("train.steps=1", "rollout.samples=4", name=name))
     first, again = (
-        [[own["token_ids"] for own in line["completions"]] for line in read_log(tmp_path / name, "samples")]
+        [
+            [completion["token_ids"] for completion in line["completions"]]
+            for line in read_log(tmp_path / name, "samples")
+        ]
         for name in "ab"
     )
     assert first == again
@@ -103,9 +108,9 @@ def test_samples_end_at_either_stop_token(config, tmp_path):
         config("train.steps=1", "rollout.samples=8", "rollout.max_new_tokens=40", "rollout.temperature=2"),
         audio_rows(3),
     )
-    completions = [own for line in read_log(tmp_path / "run", "samples") for own in line["completions"]]
-    assert {own["truncated"] for own in completions} == {True, False}
-    assert not {259, 260, 261} & {token for own in completions for token in own["token_ids"]}
+    completions = [completion for line in read_log(tmp_path / "run", "samples") for completion in line["completions"]]
+    assert {completion["truncated"] for completion in completions} == {True, False}
+    assert not {259, 260, 261} & {token for completion in completions for token in completion["token_ids"]}
     assert read_log(tmp_path / "run")[0]["logprob_gap"] < 1e-3
 
 
@@ -241,9 +246,9 @@ def test_the_child_server_is_on_loopback_and_its_death_leaves_no_process(audio_m
     def killing(completion, row):
         if not seen:
             seen.update(descendants() - before)
-            listening = [own.laddr.ip for one in seen for own in one.net_connections() if own.status == "LISTEN"]
+            listening = [sock.laddr.ip for child in seen for sock in child.net_connections() if sock.status == "LISTEN"]
             row["addresses"].update(listening)
-            next(own for own in seen if own.ppid() == os.getpid() and "sglang" in str(own.cmdline())).kill()
+            next(child for child in seen if child.ppid() == os.getpid() and "sglang" in str(child.cmdline())).kill()
         return 0
 
     addresses = set()

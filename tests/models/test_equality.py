@@ -1,4 +1,4 @@
-"""The shared path and the sampler against stock transformers, run on one sample at a time."""
+"""Shared prompts and the sampler against transformers, run on one sample at a time."""
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ TRAINED = [
 def mixed_rows(random):
     counts = random.permutation([0, 1, 2, random.integers(4)])
     clips = [[noise(random.integers(400, 20_000), random.integers(99)) for _ in range(count)] for count in counts]
-    return [{"prompt": "x" * random.integers(1, 30), "audio": own} for own in clips]
+    return [{"prompt": "x" * random.integers(1, 30), "audio": audio} for audio in clips]
 
 
 def mixed_groups(policy, rows, random):
@@ -66,7 +66,7 @@ def test_clip_lengths_at_frame_edges_alone_and_beside_a_longer_clip(audio_model)
     lengths = (321, 15_999, 16_000, 16_001, 16_321)
     clips = [[noise(n), *more] for n in lengths for more in ([], [noise(40_000)])]
     clips += [[noise(479_700)], [noise(480_000)]]
-    prompts = prompts_for(policy.family, [{"prompt": "Hi", "audio": own} for own in clips])
+    prompts = prompts_for(policy.family, [{"prompt": "Hi", "audio": audio} for audio in clips])
     assert_scores_like_hf(policy, [random_group(prompt, [3], random) for prompt in prompts])
 
 
@@ -86,38 +86,38 @@ def test_text_models(tmp_path, model_type, tied):
     options = {"tie_word_embeddings": tied, "sliding_window": None}
     policy, random = make_policy(tiny.write_text_model(tmp_path, model_type, **options)), np.random.default_rng(0)
     rows = [{"prompt": "y" * length} for length in (1, 20, 7)]
-    assert policy.shares
+    assert policy.shares_prompts
     assert_scores_like_hf(policy, mixed_groups(policy, rows, random), budget=60)
     assert_sampled_like_hf(policy, sample(policy, prompts_for(policy.family, rows)))
 
 
 @pytest.mark.parametrize(("model_type", "options"), [("gpt2", {}), ("mistral", {"sliding_window": 4})])
-def test_a_model_that_cannot_share_takes_the_plain_path_and_says_so(tmp_path, capsys, model_type, options):
+def test_a_model_that_cannot_share_takes_the_fallback_and_says_so(tmp_path, capsys, model_type, options):
     policy = nudge(make_policy(tiny.write_text_model(tmp_path, model_type, **options), lora={"rank": 2}))
-    assert "takes the plain path" in capsys.readouterr().out
+    assert "uses the per-sample fallback" in capsys.readouterr().out
     groups = sample(policy, prompts_for(policy.family, [{"prompt": "Hello"}]))
     assert_sampled_like_hf(policy, groups)
     assert_scores_like_hf(policy, groups)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_the_plain_path_draws_the_same_samples_and_scores(audio_model, checkpointing):
+def test_the_fallback_draws_the_same_samples_and_scores(audio_model, checkpointing):
     shared = make_policy(audio_model)
-    plain = make_policy(audio_model, checkpointing, share_prompts=False, train=EVERYTHING)
+    fallback = make_policy(audio_model, checkpointing, share_prompts=False, train=EVERYTHING)
     rows = mixed_rows(np.random.default_rng(0))
-    groups = sample(plain, prompts_for(plain.family, rows), samples=2)
+    groups = sample(fallback, prompts_for(fallback.family, rows), samples=2)
     assert token_ids(groups) == token_ids(sample(shared, prompts_for(shared.family, rows), samples=2))
-    assert_scores_like_hf(plain, groups)
+    assert_scores_like_hf(fallback, groups)
 
 
 @torch.no_grad()
 def test_a_tone_and_noise_differ_in_sampler_policy_and_reference(audio_model):
     policy = make_policy(audio_model, lora={"rank": 2})
     prompts = prompts_for(policy.family, [{"prompt": "Hi", "audio": clip} for clip in (tone(8000), noise(8000))])
-    heard = [group.completions[0].logprobs[0] for group in sample(policy, prompts, [0, 0])]
-    assert abs(heard[0] - heard[1]) > 1e-2
+    sampled = [group.completions[0].logprobs[0] for group in sample(policy, prompts, [0, 0])]
+    assert abs(sampled[0] - sampled[1]) > 1e-2
     groups = [random_group(prompt, [4], np.random.default_rng(0)) for prompt in prompts]
     scores = [policy(groups).logprobs]
     with Reference(policy).active():
         scores.append(policy(groups).logprobs)
-    assert all((own[:4] - own[4:]).abs().max() > 1e-2 for own in scores)
+    assert all((logprobs[:4] - logprobs[4:]).abs().max() > 1e-2 for logprobs in scores)

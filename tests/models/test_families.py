@@ -1,4 +1,4 @@
-"""Each vision and omni family against stock transformers, on mixed batches of unequal media."""
+"""Each vision and omni family against transformers, on mixed batches of unequal media."""
 
 import json
 
@@ -68,10 +68,8 @@ def mixed_rows(kinds):
 
 
 def mixed_groups(policy, rows=None, **settings):
-    random, prompts = (
-        np.random.default_rng(0),
-        prompts_for(policy.family, rows or mixed_rows(policy.family.kinds), **settings),
-    )
+    random = np.random.default_rng(0)
+    prompts = prompts_for(policy.family, rows or mixed_rows(policy.family.kinds), **settings)
     return [random_group(prompt, random.integers(1, 7, 2), random) for prompt in prompts]
 
 
@@ -86,7 +84,7 @@ def mixed_groups(policy, rows=None, **settings):
 )
 def test_logprobs_and_gradients(model, settings, checkpointing, budget):
     policy = make_policy(**model, **settings, checkpointing=checkpointing)
-    assert policy.shares
+    assert policy.shares_prompts
     groups = mixed_groups(policy)
     with torch.no_grad():
         policy(groups)  # what is cached now must survive the projector's update
@@ -100,12 +98,14 @@ def test_the_sampler_and_scoring_after_it(model):
     assert_sampled_like_hf(policy, groups)
     assert_scores_like_hf(policy, groups[:2])
 
-    # HFOracle `generate` keeps an M-RoPE offset on the model. It must not reach a later prompt, or the scores.
-    plain = make_policy(**model, share_prompts=False)
+    # transformers' `generate` keeps an M-RoPE offset on the model. It must not reach a later prompt, or the scores.
+    fallback = make_policy(**model, share_prompts=False)
     order = [len(rows) - 1, 0, 1]
-    drawn = sample(plain, prompts_for(plain.family, [rows[at] for at in order]), order, samples=2, max_new_tokens=4)
-    assert token_ids(drawn) == token_ids([groups[at] for at in order])
-    assert_scores_like_hf(plain, drawn[1:])
+    drawn = sample(
+        fallback, prompts_for(fallback.family, [rows[index] for index in order]), order, samples=2, max_new_tokens=4
+    )
+    assert token_ids(drawn) == token_ids([groups[index] for index in order])
+    assert_scores_like_hf(fallback, drawn[1:])
 
 
 def test_a_run_and_its_exports(model, tmp_path):
@@ -116,7 +116,7 @@ def test_a_run_and_its_exports(model, tmp_path):
     assert all(line["logprob_gap"] < 1e-4 for line in read_log(run))
     assert run_command("export", run, tmp_path / "out") == 0
     torch.testing.assert_close(read_weights(tmp_path / "out"), read_weights(run / "model"), atol=0, rtol=0)
-    trained, exported = (load_family(own) for own in (config.model, ModelConfig(path=run / "model")))
+    trained, exported = (load_family(settings) for settings in (config.model, ModelConfig(path=run / "model")))
     assert prompts_for(exported, rows[:3])[1].token_ids == prompts_for(trained, rows[:3])[1].token_ids
 
 
@@ -130,7 +130,7 @@ def test_each_item_is_encoded_once_for_a_group(model, tmp_path, monkeypatch):
     config.model.processor, config.model.train = model["processor"], ["projector"]
     family, rows, calls = load_family(config.model), [{"prompt": "?", "image": [picture(56, 56), picture(56, 84)]}], []
     encode = type(family).encode
-    monkeypatch.setattr(type(family), "encode", lambda *own: calls.append(own) or encode(*own))
+    monkeypatch.setattr(type(family), "encode", lambda *arguments: calls.append(arguments) or encode(*arguments))
     lightrft.train(config, rows, [varied])
     assert len(calls) == len(family.items(prompts_for(family, rows)[0]))
 
@@ -148,13 +148,12 @@ def test_an_odd_picture_works_or_is_named(model, size):
 
 @pytest.mark.parametrize("name", ["qwen_vl", "qwen3_vl", "omni"])
 def test_the_pixel_budget_bounds_pictures_and_frames(request, name):
-    family = load_family(ModelConfig(path=request.getfixturevalue(name), processor={"max_pixels": 128 * 128}))
-    inputs = prompts_for(family, [{"prompt": "?", "image": picture(900, 900), "video": video(4, 320, 320)}])[
-        0
-    ].model_kwargs
+    family = load_family(ModelConfig(path=request.getfixturevalue(name), processor={"max_pixels": 160 * 160}))
+    [prompt] = prompts_for(family, [{"prompt": "?", "image": picture(900, 900), "video": video(4, 320, 320)}])
+    inputs = prompt.model_kwargs
     patch = family.processor.image_processor.patch_size
     for grid in (inputs.image_grid_thw[0], inputs.video_grid_thw[0]):
-        assert 100**2 < grid[1] * grid[2] * patch**2 <= 128**2
+        assert 128**2 < grid[1] * grid[2] * patch**2 <= 160**2
     assert inputs.video_grid_thw[0, 0] == 4
 
 
@@ -163,7 +162,7 @@ def test_the_pixel_budget_bounds_pictures_and_frames(request, name):
     [
         ("qwen_vl", "model.processor.max_pixel=9999", "Did you mean 'max_pixels'"),
         ("qwen_vl", "model.processor.max_pixels=many", "whole number"),
-        ("qwen_vl", "data.video.sound=true", "cannot hear"),
+        ("qwen_vl", "data.video.sound=true", r"data\.video\.sound"),
         ("smolvlm", "model.processor.image_splitting=false", "Did you mean 'do_image_splitting'"),
         ("smolvlm", "model.processor.max_image_size=256", "should be like"),
         ("smolvlm", "data.video.fps=1", "reads no video"),
@@ -187,21 +186,21 @@ def test_a_long_videos_positions_by_hand(qwen_vl):
         assert_scores_like_hf(policy, groups)
 
 
-def test_smolvlm_at_its_own_size_without_splitting(smolvlm):
-    policy = make_policy(smolvlm, processor={"do_image_splitting": False}, train=["projector"])
+def test_smolvlm_at_its_released_size_without_splitting(real_smolvlm):
+    policy = make_policy(real_smolvlm, processor={"do_image_splitting": False}, train=["projector"])
     groups = mixed_groups(policy, [{"prompt": "?", "image": picture(700, 900)}])
     assert groups[0].prompt.token_ids.count(policy.family.config.image_token_id) == 64
     assert_scores_like_hf(policy, groups)
 
 
 @pytest.mark.parametrize("share", [True, False])
-def test_omni_hears_a_videos_sound(omni, share):
+def test_omni_reads_a_videos_sound(omni, share):
     policy = make_policy(omni, processor=PROCESSOR["omni"], train=EVERYTHING, share_prompts=share)
     rows = [
         {"prompt": "<video> and <audio>", "video": video(5, sound=True), "audio": noise(5000), "image": picture(56, 56)}
     ]
     prompt, silent = (prompts_for(policy.family, rows, video={"sound": on})[0] for on in (True, False))
-    counts = [own.token_ids.count(policy.family.config.audio_token_id) for own in (prompt, silent)]
+    counts = [ids.count(policy.family.config.audio_token_id) for ids in (prompt.token_ids, silent.token_ids)]
     assert counts[0] - counts[1] == pytest.approx(5 * 25, abs=3)
     groups = sample(policy, [prompt], samples=2)
     assert_sampled_like_hf(policy, groups)
@@ -210,16 +209,17 @@ def test_omni_hears_a_videos_sound(omni, share):
         prompts_for(policy.family, [{"prompt": "?", "video": video(1)}], video={"sound": True})
 
 
-def test_omni_hears_past_thirty_seconds_and_pays_for_no_padding(omni):
+def test_omni_reads_audio_past_thirty_seconds_and_pays_for_no_padding(omni):
     policy, clip = make_policy(omni, train=["projector"]), noise(32 * 16_000)
     changed = clip | {"array": np.concatenate([clip["array"][: 31 * 16_000], np.zeros(16_000, np.float32)])}
-    groups = [mixed_groups(policy, [{"prompt": "?", "audio": own}])[0] for own in (clip, changed)]
+    groups = [mixed_groups(policy, [{"prompt": "?", "audio": audio}])[0] for audio in (clip, changed)]
     assert groups[0].prompt.model_kwargs.audio_values.shape[-1] < 3210
     assert_scores_like_hf(policy, groups[:1])
     assert (policy(groups[:1]).logprobs - policy(groups[1:]).logprobs).abs().max() > 1e-3
 
 
-def test_omni_stops_without_an_end_token_in_its_generation_config(omni):
+def test_omni_stops_without_an_end_token_in_its_generation_config(test_data, omni):
+    """The released generation config names none."""
     assert "eos_token_id" not in json.loads((omni / "generation_config.json").read_text())
     policy = make_policy(omni)
     end = policy.family.tokenizer.convert_tokens_to_ids("<|im_end|>")
@@ -227,7 +227,8 @@ def test_omni_stops_without_an_end_token_in_its_generation_config(omni):
     assert token_ids(sample(policy, prompts_for(policy.family, [{"prompt": "?"}]), samples=1)) == [[[end]]]
 
 
-def test_an_omni_export_still_speaks(omni, tmp_path):
+def test_an_omni_export_still_speaks(test_data, omni, tmp_path):
+    """The stand-in has no talker."""
     policy = nudge(make_policy(omni, lora={"rank": 2}))
     assert not [name for name, _ in policy.named_parameters() if "talker" in name or "token2wav" in name]
     export_model(policy, tmp_path)
@@ -258,7 +259,7 @@ def test_an_export_has_the_released_weight_names(test_data, tmp_path, name):
     # transformers no longer saves this buffer, so the tiny source lacks it.
     assert after.keys() == released.keys() - {"token2wav.code2wav_dit_model.rotary_embed.inv_freq"}
     trained = sum(weight.requires_grad for weight in policy.parameters())
-    assert sum(not torch.equal(before[own], after[own]) for own in after) == trained
+    assert sum(not torch.equal(before[key], after[key]) for key in after) == trained
 
 
 @pytest.mark.parametrize(
@@ -269,10 +270,10 @@ def test_an_export_has_the_released_weight_names(test_data, tmp_path, name):
     ],
     ids=["image-text", "audio-text"],
 )
-def test_any_other_model_takes_the_plain_path(tmp_path, capsys, write, media):
+def test_any_other_model_takes_the_per_sample_fallback(tmp_path, capsys, write, media):
     source, rows = write(tmp_path / "source"), [{"prompt": "Text"}, {"prompt": "Look"} | media]
     policy = make_policy(source, train=EVERYTHING)
-    assert capsys.readouterr().out.count("takes the plain path") == 1
+    assert capsys.readouterr().out.count("uses the per-sample fallback") == 1
     groups = sample(policy, prompts_for(policy.family, rows), samples=2)
     assert_sampled_like_hf(policy, groups)
     assert_scores_like_hf(policy, groups)

@@ -24,7 +24,7 @@ def whisper(tmp_path_factory):
 
 @pytest.mark.parametrize(("model_type", "vocabulary"), [("llama", 259), ("qwen2", 280)])
 @torch.no_grad()
-def test_a_composed_model_loads_in_stock_transformers_with_both_parts_intact(whisper, tmp_path, model_type, vocabulary):
+def test_a_composed_model_loads_in_transformers_with_both_parts_intact(whisper, tmp_path, model_type, vocabulary):
     llm = tiny.write_text_model(tmp_path / "llm", model_type, tie_word_embeddings=True, vocab_size=vocabulary)
     assert run_command("compose", "--encoder", whisper, "--llm", llm, tmp_path / "out") == 0
     model, report = transformers.Qwen2AudioForConditionalGeneration.from_pretrained(
@@ -45,7 +45,7 @@ def test_a_composed_model_loads_in_stock_transformers_with_both_parts_intact(whi
     torch.testing.assert_close(model.model.audio_tower.state_dict(), encoder.state_dict())
 
 
-def test_a_composed_model_trains_like_stock(whisper, text_model, tmp_path):
+def test_a_composed_model_trains_like_transformers(whisper, text_model, tmp_path):
     run_command("compose", "--encoder", whisper, "--llm", text_model, tmp_path)
     policy, random = make_policy(tmp_path, train=["projector"]), np.random.default_rng(0)
     assert_scores_like_hf(policy, [random_group(prompts_for(policy.family, audio_rows(1))[0], [2, 5], random)])
@@ -98,10 +98,12 @@ def test_the_encoder_cache_keeps_the_newest_within_its_bound():
 
 def test_mapped_weights_stay_as_stored_and_their_adapters_begin_unrounded(text_model, tmp_path):
     folder = shutil.copytree(text_model, tmp_path / "halved")
-    save_file({name: own.bfloat16() for name, own in read_weights(text_model).items()}, folder / "model.safetensors")
+    save_file(
+        {name: weight.bfloat16() for name, weight in read_weights(text_model).items()}, folder / "model.safetensors"
+    )
     whole = make_policy(folder, lora={"rank": 2})
     mapped = Policy(whole.family, mapped=True)
-    assert {(own.requires_grad, own.dtype) for own in mapped.parameters()} == {
+    assert {(weight.requires_grad, weight.dtype) for weight in mapped.parameters()} == {
         (True, torch.float32),
         (False, torch.bfloat16),
     }

@@ -40,15 +40,15 @@ ROWS = {
 }
 
 
-def stock_states(stock, group):
-    """The last hidden states before each token of each completion, through the stock model's own forward."""
-    stock.model.lm_head = torch.nn.Identity()
-    return [stock.logits(stock.inputs(group.prompt), completion.token_ids) for completion in group.completions]
+def hf_states(oracle, group):
+    """The last hidden states before each token of each completion, through the Hugging Face model's forward."""
+    oracle.model.lm_head = torch.nn.Identity()
+    return [oracle.logits(oracle.inputs(group.prompt), completion.token_ids) for completion in group.completions]
 
 
-@pytest.mark.parametrize("shares", [True, False], ids=["shared", "plain"])
+@pytest.mark.parametrize("shares", [True, False], ids=["shared", "fallback"])
 @pytest.mark.parametrize("model", ROWS)
-def test_the_critic_is_stock_and_its_gradient_survives_checkpointing_beside_the_policy(request, model, shares):
+def test_the_critic_equals_hf_and_its_gradient_survives_checkpointing_beside_the_policy(request, model, shares):
     folder, parts = request.getfixturevalue(model), ["language"] if model == "text_model" else EVERYTHING
     policy, twin = (make_policy(folder, True, lora={"rank": 2}, train=parts, share_prompts=shares) for _ in range(2))
     critic = nudge(Scorer.beside(policy), 0.1)
@@ -60,16 +60,16 @@ def test_the_critic_is_stock_and_its_gradient_survives_checkpointing_beside_the_
     values, logprobs = critic(groups), policy(groups).logprobs
     (values.square().sum() + logprobs.sum()).backward()
     of_critic, of_policy = HFOracle(twin), HFOracle(policy)
-    states = torch.cat([own for group in groups for own in stock_states(of_critic, group)])
+    states = torch.cat([state for group in groups for state in hf_states(of_critic, group)])
     expected = states @ critic.scalar.weight.detach()[0] + critic.scalar.bias.detach()
     torch.testing.assert_close(values, expected, atol=1e-4, rtol=0)
     assert values[1:5].diff().abs().min() > 0.01  # a value for each token
-    (expected.square().sum() + sum(own.sum() for group in groups for own in of_policy.logprobs(group))).backward()
+    (expected.square().sum() + sum(row.sum() for group in groups for row in of_policy.logprobs(group))).backward()
     for ours, theirs in ((critic, of_critic), (policy, of_policy)):
         torch.testing.assert_close(gradients(ours.model), gradients(theirs.model), atol=1e-3, rtol=1e-3)
 
 
-def test_the_critic_shares_what_is_frozen_and_hears_the_clip(audio_model):
+def test_the_critic_shares_what_is_frozen_and_depends_on_the_clip(audio_model):
     policy = make_policy(audio_model, lora={"rank": 2}, train=["projector", "language"])
     critic, of_policy = nudge(Scorer.beside(policy)), {weight.data_ptr() for weight in policy.parameters()}
     assert all((weight.data_ptr() in of_policy) != weight.requires_grad for weight in critic.parameters())
@@ -120,7 +120,7 @@ def test_a_reward_model_learns_what_depends_on_the_clip(reward_run):
     assert after["eval/accuracy"] >= 0.9
 
 
-def test_the_stored_reward_model_scores_as_stock_does(audio_model, reward_run, tmp_path):
+def test_the_stored_reward_model_scores_as_transformers_does(audio_model, reward_run, tmp_path):
     assert run_command("export", reward_run, tmp_path / "out") == 0
     torch.testing.assert_close(read_weights(tmp_path / "out"), read_weights(reward_run / "model"))
     policy, head = make_policy(reward_run / "model"), load_file(reward_run / "model" / HEAD_FILE)
@@ -129,9 +129,9 @@ def test_the_stored_reward_model_scores_as_stock_does(audio_model, reward_run, t
     Rewards("model", small_config(audio_model, "unused", f"reward_settings.model.path={policy.source}")).score([group])
 
     replies = [Completion([*policy.family.tokenize(text + "<|im_end|>"), 0]) for text in ("t", "n", "")]
-    states = stock_states(HFOracle(policy), Group(prompt, replies))
-    expected = [float(own[-1].detach() @ head["weight"][0] + head["bias"]) for own in states]
-    assert [own.reward for own in group.completions] == [*(pytest.approx(own, abs=1e-4) for own in expected), None]
+    states = hf_states(HFOracle(policy), Group(prompt, replies))
+    expected = [float(state[-1].detach() @ head["weight"][0] + head["bias"]) for state in states]
+    assert [completion.reward for completion in group.completions] == pytest.approx([*expected, None], abs=1e-4)
     assert expected[0] > expected[1]
 
 
@@ -171,6 +171,6 @@ def test_a_resume_against_a_retrained_reward_model_is_refused(audio_model, rewar
     folder = shutil.copytree(reward_run / "model", tmp_path / "judge")
     config = small_config(audio_model, tmp_path / "run", f"reward_settings.model.path={folder}", "train.steps=1")
     lightrft.train(config, audio_rows(2), ["model"])
-    save_file({name: -own for name, own in load_file(folder / HEAD_FILE).items()}, folder / HEAD_FILE)
+    save_file({name: -weight for name, weight in load_file(folder / HEAD_FILE).items()}, folder / HEAD_FILE)
     with pytest.raises(UserError, match="reward_model: was"):
         lightrft.train(config, audio_rows(2), ["model"])

@@ -45,7 +45,9 @@ def test_draws_follow_the_distribution(settings, shares):
 
 def test_draws_at_two_positions_are_independent():
     seeds, sampling = torch.tensor(sample_seeds(0, 40_000)), Sampling(temperature=1)
-    first, second = (draw(torch.zeros(len(seeds), 4), seeds, torch.tensor([at]), sampling, NO_BAN)[0] for at in (0, 1))
+    first, second = (
+        draw(torch.zeros(len(seeds), 4), seeds, torch.tensor([step]), sampling, NO_BAN)[0] for step in (0, 1)
+    )
     np.testing.assert_allclose((4 * first + second).bincount() / len(seeds), 1 / 16, atol=0.006)
 
 
@@ -55,12 +57,12 @@ def test_neither_batching_nor_the_kv_budget_changes_a_sample(audio_model, monkey
     policy.family.stop_ids = list(range(20))
     prompts, settings = prompts_for(policy.family, audio_rows(4)), {"samples": 5, "max_new_tokens": 20}
     together = token_ids(sample(policy, prompts, **settings))
-    assert together == [token_ids(sample(policy, [own], [n], **settings))[0] for n, own in enumerate(prompts)]
+    assert together == [token_ids(sample(policy, [prompt], [n], **settings))[0] for n, prompt in enumerate(prompts)]
 
     held, attend = [], KVCache.attend
 
     def measured(cache, *arguments):
-        held.append(sum(tensor.nbytes for tensor in (*cache.prompts.values(), *cache.own.values())))
+        held.append(sum(tensor.nbytes for tensor in (*cache.prompts.values(), *cache.completions.values())))
         return attend(cache, *arguments)
 
     monkeypatch.setattr(KVCache, "attend", measured)
@@ -80,7 +82,10 @@ def test_a_prompt_is_run_once_and_finished_samples_retire(audio_model):
     policy.family.stop_ids = list(range(40))
     policy.family.decoder(policy.model).norm.register_forward_hook(lambda _, __, out: fed.append(out.shape[1]))
     prompts = prompts_for(policy.family, audio_rows(2))
-    lengths = [len(own.token_ids) for own in completions_of(sample(policy, prompts, samples=16, max_new_tokens=200))]
+    lengths = [
+        len(completion.token_ids)
+        for completion in completions_of(sample(policy, prompts, samples=16, max_new_tokens=200))
+    ]
     assert fed[0] == sum(len(prompt.token_ids) for prompt in prompts)
     assert len(fed) == max(lengths) < 200
     for drawn, rows in enumerate(fed[1:], 1):
@@ -88,8 +93,8 @@ def test_a_prompt_is_run_once_and_finished_samples_retire(audio_model):
 
 
 def test_seeds_differ_by_seed_step_row_and_repeat():
-    seeds = [own for seed in (0, 1) for step in (1, 2) for own in group_seeds([3, 4, 3], step, seed)]
-    assert len({own for seed in seeds for own in sample_seeds(seed, 8)}) == 12 * 8
+    seeds = [value for seed in (0, 1) for step in (1, 2) for value in group_seeds([3, 4, 3], step, seed)]
+    assert len({value for seed in seeds for value in sample_seeds(seed, 8)}) == 12 * 8
     assert group_seeds([4], 1, 0) == seeds[1:2]
 
 
@@ -109,9 +114,9 @@ def test_placeholders_are_never_sampled_and_spare_rows_break_nothing(audio_model
     add_text(groups, policy)
     completions = completions_of(groups)
     assert tiny.AUDIO in policy.family.banned_ids
-    assert {token for own in completions for token in own.token_ids} <= set(spare)
-    assert {own.text for own in completions} == {""}
-    sampled = torch.tensor([value for own in completions for value in own.logprobs])
+    assert {token for completion in completions for token in completion.token_ids} <= set(spare)
+    assert {completion.text for completion in completions} == {""}
+    sampled = torch.tensor([value for completion in completions for value in completion.logprobs])
     torch.testing.assert_close(policy(groups).logprobs, sampled, atol=1e-4, rtol=0)
 
 
@@ -133,19 +138,19 @@ def test_the_first_stop_token_is_kept_and_is_no_truncation(audio_model, share, s
     policy = make_policy(audio_model, share_prompts=share)
     favour(policy, [stop], 6.0)
     groups = sample(policy, prompts_for(policy.family, audio_rows(1)), samples=24, max_new_tokens=3)
-    kinds = {(len(own.token_ids), own.truncated) for own in completions_of(groups)}
+    kinds = {(len(completion.token_ids), completion.truncated) for completion in completions_of(groups)}
     assert kinds == {(1, False), (2, False), (3, False), (3, True)}
-    for own in completions_of(groups):
-        assert stop not in own.token_ids[:-1]
-        assert own.truncated == (own.token_ids[-1] not in (tiny.END_OF_TEXT, tiny.END_OF_TURN))
-    assert len(policy(groups).logprobs) == sum(len(own.token_ids) for own in completions_of(groups))
+    for completion in completions_of(groups):
+        assert stop not in completion.token_ids[:-1]
+        assert completion.truncated == (completion.token_ids[-1] not in (tiny.END_OF_TEXT, tiny.END_OF_TURN))
+    assert len(policy(groups).logprobs) == sum(len(completion.token_ids) for completion in completions_of(groups))
 
 
-def test_greedy_is_stock_generate(audio_model):
+def test_greedy_is_hf_generate(audio_model):
     policy = make_policy(audio_model)
-    prompt, stock = prompts_for(policy.family, audio_rows(1))[0], HFOracle(policy)
+    prompt, oracle = prompts_for(policy.family, audio_rows(1))[0], HFOracle(policy)
     options = {"do_sample": False, "max_new_tokens": 6, "suppress_tokens": policy.family.banned_ids}
-    expected = stock.model.generate(**stock.inputs(prompt), **options)[0, len(prompt.token_ids) :].tolist()
+    expected = oracle.model.generate(**oracle.inputs(prompt), **options)[0, len(prompt.token_ids) :].tolist()
     assert token_ids(sample(policy, [prompt], samples=1, temperature=0)) == [[expected]]
 
 

@@ -16,7 +16,7 @@ FAMILIES: list[type[Family]] = [Qwen2Audio, QwenOmni, QwenVL, Qwen3VL, SmolVLM]
 
 
 def load_family(settings: ModelConfig) -> Family:
-    """The model's config and processor, without its weights."""
+    """Load the model's config and processor as its family, without the weights."""
     quiet_libraries()
     folder = model_folder(settings.path)
     config = read_config(folder)

@@ -1,4 +1,4 @@
-"""What the rest of the library asks of a family of models."""
+"""The `Family` base class: all that the rest of the library asks of a model's architecture and modality."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,12 +31,15 @@ class Item:
 
 
 def video_metadata(video: Media) -> VideoMetadata:
-    """Tells a processor that these are all the frames, at their own rate."""
+    """Build the metadata that tells a processor that these are all the frames, at the video's rate."""
     return VideoMetadata(len(video.data), video.rate, frames_indices=list(range(len(video.data))))
 
 
 class Family:
-    """Turns messages and media into model kwargs, and those into embeddings and positions."""
+    """A model's config, processor and tokenizer, with the code that is specific to its architecture.
+
+    It turns messages and media into model kwargs, and those into embeddings and positions. It holds no weights.
+    """
 
     model_types: tuple[str, ...] = ()
     model_class: str  # its name in transformers
@@ -45,9 +48,9 @@ class Family:
     kinds: tuple[Kind, ...] = ()
     sample_rate = 16_000
     longest_audio: float | None = None  # seconds
-    frame_pixels = 768 * 28 * 28  # the most of a video's frame that the model is shown
-    supports_video_audio = False
-    engines: tuple[str, ...] = ("vllm", "sglang")  # that can sample it, beside the built-in one
+    frame_pixels = 768 * 28 * 28  # the pixel budget of a video's frame
+    supports_video_audio = False  # whether it takes a video together with its sound
+    engines: tuple[str, ...] = ("vllm", "sglang")  # that can sample it, as well as the built-in one
 
     def __init__(self, folder: Path, config: Any, settings: ModelConfig) -> None:
         self.folder, self.config, self.settings = folder, config, settings
@@ -67,13 +70,16 @@ class Family:
     # Without weights
 
     def load_processor(self) -> Any:
+        """Load the Hugging Face processor, or the tokenizer of a text model."""
         return AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
 
     def configure_processor(self, options: dict[str, Any]) -> None:
+        """Apply `model.processor` to the processor, and refuse an option that has no effect."""
         if options:
             raise UserError(f"model.processor has no effect on this model, but sets {', '.join(options)}.")
 
     def render(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
+        """Apply the chat template."""
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
@@ -112,42 +118,43 @@ class Family:
         return Prompt(row_id, row, messages, text, token_ids, media, model_kwargs, index=index)
 
     def tokenize(self, text: str) -> list[int]:
+        """Encode text without adding special tokens."""
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False)
         return ids
 
     def prompt_ids(self, text: str) -> list[int]:
-        """A chat template writes its own start token."""
+        """Encode a rendered prompt, with its placeholders not expanded. A chat template writes the start token."""
         return self.tokenize(text)
 
     def process(self, text: str, media: list[Media]) -> EasyDict:
-        """`input_ids` [1, tokens] and the media's tensors, for one prompt that has media."""
+        """Build the model kwargs of a prompt that has media: `input_ids` [1, tokens] and the media's tensors."""
         raise NotImplementedError
 
     def run_processor(self, source: str, **arguments: Any) -> Any:
-        """The stock processor's tensors. What it refuses, such as a picture 200 times as wide as high, is a problem."""
+        """Call the Hugging Face processor. What it refuses, such as a picture 200 times as wide as high, is named."""
         try:
             return self.processor(**arguments, return_tensors="pt")
         except ValueError as error:
             raise UserError(f"{source}: the model's processor refuses it: {error}") from None
 
     def hf_inputs(self, prompt: Prompt) -> dict[str, Any]:
-        """The prompt's kwargs as the stock model's `forward` takes them, for the plain path."""
+        """Return the prompt's model kwargs as the Hugging Face `forward` takes them, for the per-sample fallback."""
         return dict(prompt.model_kwargs)
 
     def video_size(self, frames: int) -> dict[str, int]:
-        """The least and the most pixels of a video, as its processor counts them."""
+        """Return the least and the most pixels of a video, as its processor counts them."""
         return {"shortest_edge": 1, "longest_edge": self.frame_pixels}
 
-    def as_seen(self, prompt: Prompt) -> list[Media]:
-        """The prompt's media with each video's frames at their final size, for an engine with one budget."""
+    def resized_media(self, prompt: Prompt) -> list[Media]:
+        """Return the prompt's media with each video's frames at their final size, for an engine with one budget."""
         return prompt.media
 
     def engine_name(self, stored: str) -> str:
-        """What vLLM and SGLang call the weight that the checkpoint calls `stored`."""
+        """Return vLLM's and SGLang's name for the weight that the checkpoint calls `stored`."""
         return stored
 
     def reply_ids(self, prompt: Prompt, reply: str) -> list[int]:
-        """The tokens of `reply` as the model would sample it after `prompt`, up to its stop token."""
+        """Encode `reply` as the model would sample it after `prompt`, with its stop token."""
         self._refuse_media_tokens(reply)
         before, _ = self._around_reply(prompt.messages)
         lead = before.removeprefix(prompt.text) if before.startswith(prompt.text) else ""
@@ -161,7 +168,8 @@ class Family:
         if (self.folder / "generation_config.json").is_file():
             named[2] = GenerationConfig.from_pretrained(self.folder).eos_token_id
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
-        if not (stops := [token for token in dict.fromkeys(ids) if token is not None]):
+        stops = [token for token in dict.fromkeys(ids) if token is not None]
+        if not stops:
             raise UserError(f"{self.settings.path} names no end token. Set eos_token in its tokenizer_config.json.")
         return stops
 
@@ -179,11 +187,14 @@ class Family:
         return {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
     def _refuse_media_tokens(self, text: str) -> None:
-        if token := next((token for token in self.media_tokens if token in text), None):
-            raise UserError(f"the text holds the model's own media token {token}. Remove it: media is placed for you")
+        for token in self.media_tokens:
+            if token in text:
+                raise UserError(
+                    f"the text holds the model's own media token {token}. Remove it: media is placed for you"
+                )
 
     def why_not_shared(self) -> str | None:
-        """Why the decoder cannot take a pack of shared prompts, if it cannot."""
+        """Return why this model needs the per-sample fallback, or None if it can share prompts."""
         config = self.text_config
         layers = set(getattr(config, "layer_types", None) or ())
         if layers - {"full_attention"} or (not layers and getattr(config, "sliding_window", None)):
@@ -195,35 +206,37 @@ class Family:
     # With weights
 
     def load(self, folder: Path, **options: Any) -> Model:
+        """Load the Hugging Face model with its weights."""
         return load_weights(getattr(transformers, self.model_class), folder, **options)
 
-    def other_spellings(self, name: str) -> tuple[str, ...]:
-        """What else a checkpoint may call the weight that transformers would save as `name`."""
+    def weight_aliases(self, name: str) -> tuple[str, ...]:
+        """Return what else a checkpoint may call the weight that transformers would save as `name`."""
         return ()
 
     def decoder(self, model: Model) -> Model:
-        """The stack of layers that takes `inputs_embeds`, without the output head."""
+        """Return the stack of layers that takes `inputs_embeds`, without the LM head."""
         return model.get_decoder()
 
     def media_parts(self, model: Model) -> dict[Part, list[nn.Module]]:
-        """The encoder's and the projector's modules. A projector may lie inside its encoder."""
+        """Return the encoder's and the projector's modules. A projector may lie inside its encoder."""
         return {}
 
     def items(self, prompt: Prompt) -> list[Item]:
+        """Split the prompt's model kwargs into one item for each encoder pass."""
         return []
 
     def encode(self, model: Model, item: Item) -> Tensor:
-        """The encoder's output, before the projector. It is cached while the encoder is frozen."""
+        """Run the encoder without the projector. The output is cached while the encoder is frozen."""
         raise NotImplementedError
 
     def project(self, model: Model, item: Item, features: Tensor) -> Tensor:
-        """[placeholders, hidden]. Any columns past `hidden` go to `decoder_extras`."""
+        """Run the projector, giving [placeholders, hidden]. Any columns past `hidden` go to `decoder_extras`."""
         raise NotImplementedError
 
     def positions(self, model: Model, prompt: Prompt) -> Tensor:
-        """[tokens], or [3, tokens] for M-RoPE. A completion goes on from the largest, on every axis."""
+        """Return position ids [tokens], or [3, tokens] for M-RoPE. A completion continues from the largest."""
         return torch.arange(len(prompt.token_ids))
 
     def decoder_extras(self, is_media: Tensor, extra: Tensor) -> dict[str, Any]:
-        """More kwargs for the decoder, from `is_media` [1, tokens] and the extra columns [placeholders, width]."""
+        """Build more kwargs for the decoder, from `is_media` [1, tokens] and extra columns [placeholders, width]."""
         return {}

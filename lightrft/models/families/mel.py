@@ -10,12 +10,12 @@ _SPARE_FRAMES = 4
 
 
 def token_count(frames: int) -> int:
-    """A stride-2 convolution, then a pooling of pairs."""
+    """Count the audio tokens of `frames` mel frames: a stride-2 convolution, then a pooling of pairs."""
     return (frames + 1) // 2 // 2
 
 
 def mel_options(extractor: Any, clips: list[Media]) -> dict[str, Any]:
-    """Options under which `extractor` gives the first frames of its fully padded output, exactly."""
+    """Return options under which `extractor` gives exactly the first frames of its fully padded output."""
     frames = [-(-len(clip.data) // extractor.hop_length) for clip in clips]
     for clip, count in zip(clips, frames, strict=True):
         if token_count(count) == 0:

@@ -12,9 +12,9 @@ def set_options(processor: Any, options: dict[str, Any]) -> None:
     parts = [processor, *(getattr(processor, name) for name in _PARTS if hasattr(processor, name))]
     settings = [{name: value for name, value in part.to_dict().items() if not isinstance(value, str)} for part in parts]
     for name, value in options.items():
-        owners = [(part, own[name]) for part, own in zip(parts, settings, strict=True) if name in own]
+        owners = [(part, values[name]) for part, values in zip(parts, settings, strict=True) if name in values]
         if not owners or name in _PARTS:
-            known = {name for own in settings for name in own} - set(_PARTS)
+            known = {name for values in settings for name in values} - set(_PARTS)
             raise UserError(f"model.processor.{name} has no effect on this model. {suggestion(name, known)}")
         for part, stored in owners:
             _require_like(name, value, stored)
@@ -32,4 +32,5 @@ def _require_like(name: str, value: Any, stored: Any) -> None:
 
 
 def is_count(value: Any) -> bool:
+    """Whether the value is a positive int, and not a bool."""
     return type(value) is int and value > 0

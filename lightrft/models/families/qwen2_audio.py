@@ -17,6 +17,8 @@ from lightrft.types import Media, Prompt
 
 
 class Qwen2Audio(Family):
+    """A Whisper encoder, a linear projector and a Qwen2 decoder."""
+
     model_types = ("qwen2_audio",)
     model_class = "Qwen2AudioForConditionalGeneration"
     media_tokens = ("<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>")
@@ -30,12 +32,14 @@ class Qwen2Audio(Family):
         self.audio_id = config.audio_token_id
 
     def load_processor(self) -> Any:
+        """Load the processor, with a chat template that places audio."""
         processor = super().load_processor()
         if "<|AUDIO|>" not in (processor.chat_template or ""):  # the tokenizer's text-only template would drop clips
             processor.chat_template = processor.default_chat_template
         return processor
 
     def process(self, text: str, media: list[Media]) -> EasyDict:
+        """Build `audio_values` and `feature_attention_mask`, and expand each clip's placeholder."""
         options = mel_options(self.extractor, media)
         mel = self.extractor([clip.data for clip in media], return_tensors="pt", **options)
         ids = torch.tensor(self.prompt_ids(text))
@@ -50,6 +54,7 @@ class Qwen2Audio(Family):
         )
 
     def hf_inputs(self, prompt: Prompt) -> dict[str, Any]:
+        """Pad `audio_values` to 30 s, as `input_features`."""
         if not prompt.media:
             return {}
         mel, mask = prompt.model_kwargs.audio_values, prompt.model_kwargs.feature_attention_mask
@@ -57,16 +62,20 @@ class Qwen2Audio(Family):
         return {"input_features": F.pad(mel, padding), "feature_attention_mask": F.pad(mask, padding)}
 
     def engine_name(self, stored: str) -> str:
+        """Return the weight's name in the released checkpoint, which the engines use."""
         name = re.sub(r"^(model\.language_model|language_model\.model\.model)\.", "language_model.model.", stored)
         return f"language_model.{name}" if name.startswith("lm_head.") else name.removeprefix("model.")
 
     def decoder(self, model: Model) -> Model:
+        """Return the Qwen2 decoder."""
         return model.model.language_model
 
     def media_parts(self, model: Model) -> dict[Part, list[nn.Module]]:
+        """Return the audio tower and its projector."""
         return {"encoder": [model.model.audio_tower], "projector": [model.model.multi_modal_projector]}
 
     def items(self, prompt: Prompt) -> list[Item]:
+        """Return an item for each clip, without its padding."""
         if not prompt.media:
             return []
         clips = zip(prompt.model_kwargs.audio_values, prompt.model_kwargs.feature_attention_mask.sum(1), strict=True)
@@ -74,15 +83,17 @@ class Qwen2Audio(Family):
         return [Item(self.audio_id, {"mel": mel[:, : frames + 2], "frames": frames}) for mel, frames in clips]
 
     def encode(self, model: Model, item: Item) -> Tensor:
+        """Encode one clip -> [tokens, width]."""
         return encode_clip(model.model.audio_tower, item.tensors["mel"], int(item.tensors["frames"]))
 
     def project(self, model: Model, item: Item, features: Tensor) -> Tensor:
+        """Project one clip's features -> [tokens, hidden]."""
         rows: Tensor = model.model.multi_modal_projector(features)
         return rows
 
 
 def encode_clip(tower: Model, mel: Tensor, frames: int) -> Tensor:
-    """[tokens, width]. The stock tower insists on 30 s and masks the padding. This is its arithmetic without that."""
+    """Encode an unpadded clip -> [tokens, width]. It equals the tower's `forward`, which pads to 30 s and masks."""
     length, mel = (frames + 1) // 2, mel[None].to(tower.conv1.weight)
     hidden = F.gelu(tower.conv2(F.gelu(tower.conv1(mel))))[..., :length].transpose(1, 2)  # [1, length, width]
     hidden = hidden + tower.embed_positions.weight[:length]

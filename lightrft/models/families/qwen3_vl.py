@@ -9,24 +9,29 @@ from lightrft.models.families.qwen_vl import QwenVL
 
 
 class Qwen3VL(QwenVL):
+    """Qwen2.5-VL's design with DeepStack: a merger for each decoder layer that takes vision features."""
+
     model_types = ("qwen3_vl",)
     model_class = "Qwen3VLForConditionalGeneration"
 
     def video_size(self, frames: int) -> dict[str, int]:
-        """Its processor's budget is for a whole video."""
+        """Return the pixel budget, which this processor counts over all frames."""
         size = super().video_size(frames)
         return size | {"longest_edge": frames * size["longest_edge"]}
 
     def engine_name(self, stored: str) -> str:
+        """Keep the name: the engines use the checkpoint's."""
         return stored
 
     def mergers(self, model: Model) -> list[nn.Module]:
+        """Return the main merger, then DeepStack's."""
         return [*super().mergers(model), *self.tower(model).deepstack_merger_list]
 
     def rope_index(self, model: Model, ids: Tensor, inputs: dict[str, Any]) -> Tensor:
-        """Unlike the model's forward pass, this keeps no offset for later calls."""
+        """Compute M-RoPE positions [3, 1, tokens]. Unlike the model's `forward`, this keeps no offset."""
         positions: Tensor = model.model.get_rope_index(ids, **inputs)[0]
         return positions
 
     def decoder_extras(self, is_media: Tensor, extra: Tensor) -> dict[str, Any]:
+        """Pass DeepStack's features to the decoder."""
         return {"visual_pos_masks": is_media, "deepstack_visual_embeds": extra.split(self.text_config.hidden_size, 1)}

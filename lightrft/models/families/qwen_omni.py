@@ -11,13 +11,15 @@ from torch import Tensor, nn
 from lightrft.config.model import ModelConfig, Part
 from lightrft.models.families.base import Item, Model
 from lightrft.models.families.mel import mel_options, token_count
-from lightrft.models.families.qwen_vl import QwenVL, passed_over
+from lightrft.models.families.qwen_vl import QwenVL, bypass_projectors
 from lightrft.types import Media, Prompt
 
-_LEAST_PIXELS_OF_A_FRAME = 128 * 28 * 28  # its processor's default, over that of its files
+_MIN_FRAME_PIXELS = 128 * 28 * 28  # the processor class's default, which overrides its saved config
 
 
 class QwenOmni(QwenVL):
+    """Qwen2.5-VL's design with an audio tower."""
+
     model_types = ("qwen2_5_omni", "qwen2_5_omni_thinker")
     model_class = "Qwen2_5OmniThinkerForConditionalGeneration"
     media_tokens = (
@@ -34,6 +36,7 @@ class QwenOmni(QwenVL):
         self.sample_rate, self.longest_audio = self.extractor.sampling_rate, self.extractor.chunk_length
 
     def arguments(self, item: Media) -> dict[str, Any]:
+        """Return the processor's arguments for a clip, a picture, or a video with any sound."""
         if item.kind == "audio":
             return {"audio": [item.data], "audio_kwargs": mel_options(self.extractor, [item])}
         arguments = super().arguments(item)
@@ -48,68 +51,79 @@ class QwenOmni(QwenVL):
         return arguments
 
     def video_size(self, frames: int) -> dict[str, int]:
-        return super().video_size(frames) | {"shortest_edge": min(_LEAST_PIXELS_OF_A_FRAME, self.frame_pixels)}
+        """Return a frame's pixel budget, with Omni's minimum."""
+        return super().video_size(frames) | {"shortest_edge": min(_MIN_FRAME_PIXELS, self.frame_pixels)}
 
     def process(self, text: str, media: list[Media]) -> EasyDict:
+        """Build the vision kwargs, `audio_values` and `feature_attention_mask`."""
         inputs = super().process(text, media)
         if "input_features" in inputs:
             inputs.audio_values = inputs.pop("input_features")  # [clips, mel bins, frames]
         return inputs
 
     def hf_inputs(self, prompt: Prompt) -> dict[str, Any]:
-        inputs = {
-            "input_features" if name == "audio_values" else name: own for name, own in prompt.model_kwargs.items()
-        }
+        """Rename `audio_values` to `input_features`, and say whether a video has sound."""
+        inputs = dict(prompt.model_kwargs)
+        if "audio_values" in inputs:
+            inputs["input_features"] = inputs.pop("audio_values")
         return inputs | {"use_audio_in_video": any(item.sound for item in prompt.media)}
 
-    def other_spellings(self, name: str) -> tuple[str, ...]:
+    def weight_aliases(self, name: str) -> tuple[str, ...]:
+        """Return the name with and without `thinker.`, since checkpoints of both kinds are published."""
         return f"thinker.{name}", name.removeprefix("thinker.")
 
     def engine_name(self, stored: str) -> str:
-        is_thinkers = not stored.startswith(("talker.", "token2wav."))
-        return "thinker." + super().engine_name(stored.removeprefix("thinker.")) if is_thinkers else stored
+        """Return the weight's name in the full Omni checkpoint, which the engines use."""
+        in_thinker = not stored.startswith(("talker.", "token2wav."))
+        return "thinker." + super().engine_name(stored.removeprefix("thinker.")) if in_thinker else stored
 
     def decoder(self, model: Model) -> Model:
+        """Return the thinker's text decoder."""
         return getattr(model.model, "language_model", model.model)
 
     def tower(self, model: Model) -> Model:
+        """Return the vision tower."""
         return _thinker(model).visual
 
     def media_parts(self, model: Model) -> dict[Part, list[nn.Module]]:
-        parts, ears = super().media_parts(model), _thinker(model).audio_tower
-        return {"encoder": [*parts["encoder"], ears], "projector": [*parts["projector"], ears.proj]}
+        """Return both towers, and the projectors inside them."""
+        parts, audio_tower = super().media_parts(model), _thinker(model).audio_tower
+        return {"encoder": [*parts["encoder"], audio_tower], "projector": [*parts["projector"], audio_tower.proj]}
 
     def items(self, prompt: Prompt) -> list[Item]:
+        """Return the pictures and videos, then each clip without its padding."""
         items = super().items(prompt)
         if "audio_values" in prompt.model_kwargs:
-            clips = zip(
-                prompt.model_kwargs.audio_values, prompt.model_kwargs.feature_attention_mask.sum(1), strict=True
-            )
+            lengths = prompt.model_kwargs.feature_attention_mask.sum(1)
+            clips = zip(prompt.model_kwargs.audio_values, lengths, strict=True)
             items += [Item(self.config.audio_token_id, {"mel": mel[:, :frames]}) for mel, frames in clips]
         return items
 
     def encode(self, model: Model, item: Item) -> Tensor:
+        """Run the item's tower without its projector."""
         if "mel" not in item.tensors:
             return super().encode(model, item)
-        ears, mel = _thinker(model).audio_tower, item.tensors["mel"][None].to(model.device, model.dtype)
-        with passed_over([ears.proj], rows=token_count(mel.shape[2])):
+        audio_tower, mel = _thinker(model).audio_tower, item.tensors["mel"][None].to(model.device, model.dtype)
+        with bypass_projectors([audio_tower.proj], rows=token_count(mel.shape[2])):
             output = model.get_audio_features(mel, mel.new_ones(1, mel.shape[2], dtype=torch.long), return_dict=True)
         features: Tensor = output.last_hidden_state
         return features
 
     def project(self, model: Model, item: Item, features: Tensor) -> Tensor:
+        """Run the projector of the item's tower."""
         if "mel" not in item.tensors:
             return super().project(model, item, features)
         rows: Tensor = _thinker(model).audio_tower.proj(features)
         return rows
 
     def rope_index(self, model: Model, ids: Tensor, inputs: dict[str, Any]) -> Tensor:
+        """Compute M-RoPE positions [3, 1, tokens], which align a video with its sound."""
         mask = inputs.get("feature_attention_mask")
         return omni_positions(model, ids, inputs, None if mask is None else mask.sum(1))
 
 
 def omni_positions(model: Model, ids: Tensor, inputs: dict[str, Any], clip_frames: Tensor | None) -> Tensor:
-    """[3, 1, tokens]. Unlike the model's forward pass, this keeps no offset for later calls."""
+    """Compute Omni's M-RoPE positions [3, 1, tokens]. Unlike the model's `forward`, this keeps no offset."""
     positions: Tensor = _thinker(model).get_rope_index(
         ids,
         inputs.get("image_grid_thw"),

@@ -21,10 +21,12 @@ from lightrft.models.families.options import is_count
 from lightrft.types import Kind, Media, Prompt
 
 _OPTIONS = ("min_pixels", "max_pixels", "video_max_pixels")
-_MOST_TOKENS_OF_A_FRAME = 768  # Qwen's own default
+_MAX_FRAME_TOKENS = 768  # Qwen's own default
 
 
 class QwenVL(Family):
+    """A vision tower whose patch merger is the projector, and a decoder with M-RoPE."""
+
     model_types: tuple[str, ...] = ("qwen2_5_vl",)
     model_class = "Qwen2_5_VLForConditionalGeneration"
     media_tokens: tuple[str, ...] = (
@@ -35,6 +37,7 @@ class QwenVL(Family):
     slot = re.compile(r"(<\|vision_start\|><\|(?:image|video)_pad\|><\|vision_end\|>)")
 
     def configure_processor(self, options: dict[str, Any]) -> None:
+        """Set the pixel budgets of pictures and of video frames."""
         images = self.processor.image_processor
         token_pixels = (images.patch_size * images.merge_size) ** 2
         for name, value in options.items():
@@ -42,29 +45,29 @@ class QwenVL(Family):
                 raise UserError(f"model.processor.{name} has no effect on this model. {suggestion(name, _OPTIONS)}")
             if not is_count(value) or value < token_pixels:
                 raise UserError(f"model.processor.{name} should be a whole number from {token_pixels}, not {value!r}.")
-        most = options.get("max_pixels", images.size["longest_edge"])
-        least = options.get("min_pixels", min(most, images.size["shortest_edge"]))
-        if least > most:
-            raise UserError(f"model.processor.min_pixels ({least}) is over max_pixels ({most}).")
-        images.size = type(images.size)(shortest_edge=least, longest_edge=most)
-        self.frame_pixels = options.get("video_max_pixels", min(most, _MOST_TOKENS_OF_A_FRAME * token_pixels))
+        max_pixels = options.get("max_pixels", images.size["longest_edge"])
+        min_pixels = options.get("min_pixels", min(max_pixels, images.size["shortest_edge"]))
+        if min_pixels > max_pixels:
+            raise UserError(f"model.processor.min_pixels ({min_pixels}) is over max_pixels ({max_pixels}).")
+        images.size = type(images.size)(shortest_edge=min_pixels, longest_edge=max_pixels)
+        self.frame_pixels = options.get("video_max_pixels", min(max_pixels, _MAX_FRAME_TOKENS * token_pixels))
 
     def process(self, text: str, media: list[Media]) -> EasyDict:
-        """An item at a time, because the processor takes one frame rate and one budget for all that it is given."""
+        """Build `pixel_values` and grids an item at a time, as one processor call takes one frame rate and budget."""
         pieces = self.slot.split(text)
         if len(pieces) != 2 * len(media) + 1:
             raise UserError(f"the model's chat template placed {len(pieces) // 2} of the {len(media)} items of media")
         tensors: dict[str, list[Tensor]] = defaultdict(list)
-        for at, item in zip(range(1, len(pieces), 2), media, strict=True):
-            output = self.run_processor(item.source, text=[pieces[at]], **self.arguments(item))
-            pieces[at] = self.tokenizer.decode(output["input_ids"][0], clean_up_tokenization_spaces=False)
+        for index, item in zip(range(1, len(pieces), 2), media, strict=True):
+            output = self.run_processor(item.source, text=[pieces[index]], **self.arguments(item))
+            pieces[index] = self.tokenizer.decode(output["input_ids"][0], clean_up_tokenization_spaces=False)
             for name in output.keys() - {"input_ids", "attention_mask", "mm_token_type_ids"}:
                 tensors[name].append(output[name])
-        joined = {name: _joined(own) for name, own in tensors.items()}
+        joined = {name: _joined(values) for name, values in tensors.items()}
         return EasyDict(joined, input_ids=torch.tensor([self.tokenize("".join(pieces))]))
 
     def arguments(self, item: Media) -> dict[str, Any]:
-        """The processor's arguments for one item."""
+        """Return the processor's arguments for one picture or video."""
         if item.kind == "image":
             return {"images": [Image.fromarray(item.data)]}
         options = {
@@ -77,15 +80,18 @@ class QwenVL(Family):
         return {"videos": [item.data], "videos_kwargs": options}
 
     def video_size(self, frames: int) -> dict[str, int]:
+        """Return the pixel budget of one frame."""
         least = self.processor.video_processor.size["shortest_edge"]
         return {"shortest_edge": min(least, self.frame_pixels), "longest_edge": self.frame_pixels}
 
     def hf_inputs(self, prompt: Prompt) -> dict[str, Any]:
+        """Add `mm_token_type_ids`: 0 for text, 1 for a picture and 2 for a video."""
         ids = torch.tensor([prompt.token_ids])
         kinds = (ids == self.config.image_token_id) + 2 * (ids == self.config.video_token_id)
         return {**prompt.model_kwargs, "mm_token_type_ids": kinds}
 
-    def as_seen(self, prompt: Prompt) -> list[Media]:
+    def resized_media(self, prompt: Prompt) -> list[Media]:
+        """Resize each video's frames as the processor did."""
         grids, patch = iter(prompt.model_kwargs.get("video_grid_thw", [])), self.processor.video_processor.patch_size
 
         def resized(video: Media) -> Media:
@@ -96,21 +102,27 @@ class QwenVL(Family):
         return [resized(item) if item.kind == "video" else item for item in prompt.media]
 
     def engine_name(self, stored: str) -> str:
+        """Return the weight's name in the released checkpoint, which the engines use."""
         return stored.replace("model.language_model.", "model.", 1).replace("model.visual.", "visual.", 1)
 
     def decoder(self, model: Model) -> Model:
+        """Return the text decoder."""
         return model.model.language_model
 
     def tower(self, model: Model) -> Model:
+        """Return the vision tower."""
         return model.model.visual
 
     def mergers(self, model: Model) -> list[nn.Module]:
+        """Return the patch mergers, which are the projector."""
         return [self.tower(model).merger]
 
     def media_parts(self, model: Model) -> dict[Part, list[nn.Module]]:
+        """Return the vision tower and the mergers inside it."""
         return {"encoder": [self.tower(model)], "projector": self.mergers(model)}
 
     def items(self, prompt: Prompt) -> list[Item]:
+        """Return an item for each picture, then for each video."""
         items = []
         for token_id, pixels, grids in (
             (self.config.image_token_id, "pixel_values", "image_grid_thw"),
@@ -119,29 +131,31 @@ class QwenVL(Family):
             if grids in prompt.model_kwargs:
                 patches = prompt.model_kwargs[pixels].split(prompt.model_kwargs[grids].prod(1).tolist())
                 pairs = zip(patches, prompt.model_kwargs[grids], strict=True)
-                items += [Item(token_id, {"patches": own, "grid": grid}) for own, grid in pairs]
+                items += [Item(token_id, {"patches": item_patches, "grid": grid}) for item_patches, grid in pairs]
         return items
 
     def encode(self, model: Model, item: Item) -> Tensor:
-        """[tokens, mergers x merged patches x width]: for each merger, the patches that it would merge."""
+        """Run the tower up to its mergers -> [tokens, mergers x merged patches x width]."""
         tower = self.tower(model)
         patches, grid = item.tensors["patches"].to(tower.device, tower.dtype), item.tensors["grid"].to(tower.device)
-        with passed_over(self.mergers(model), rows=len(patches) // tower.spatial_merge_size**2):
+        with bypass_projectors(self.mergers(model), rows=len(patches) // tower.spatial_merge_size**2):
             output = tower(patches, grid_thw=grid[None], return_dict=True)
         return torch.cat([output.pooler_output, *output.get("deepstack_features", [])], 1)
 
     def project(self, model: Model, item: Item, features: Tensor) -> Tensor:
+        """Run each merger on its columns of the features -> [tokens, mergers x hidden]."""
         mergers, patches = self.mergers(model), len(item.tensors["patches"])
         pairs = zip(mergers, features.chunk(len(mergers), 1), strict=True)
-        return torch.cat([merger(own.reshape(patches, -1).contiguous()) for merger, own in pairs], 1)
+        return torch.cat([merger(columns.reshape(patches, -1).contiguous()) for merger, columns in pairs], 1)
 
     def positions(self, model: Model, prompt: Prompt) -> Tensor:
+        """Return M-RoPE position ids [3, tokens]."""
         if not prompt.media:
             return super().positions(model, prompt).expand(3, -1)
         return self.rope_index(model, torch.tensor([prompt.token_ids]), self.hf_inputs(prompt))[:, 0]
 
     def rope_index(self, model: Model, ids: Tensor, inputs: dict[str, Any]) -> Tensor:
-        """[3, 1, tokens], as Qwen defines them.
+        """Compute M-RoPE positions [3, 1, tokens], as Qwen defines them.
 
         Older transformers cut a frame's duration to whole seconds, and start the text after a video inside it.
         """
@@ -161,8 +175,8 @@ class QwenVL(Family):
 
 
 @contextmanager
-def passed_over(projectors: list[nn.Module], rows: int) -> Iterator[None]:
-    """Projectors inside a tower hand on their input as [rows, width], so the tower's output holds nothing trained."""
+def bypass_projectors(projectors: list[nn.Module], rows: int) -> Iterator[None]:
+    """Make projectors inside a tower return their input as [rows, width], so that the tower's output can be cached."""
     with ExitStack() as hooks:
         for projector in projectors:
             hooks.enter_context(projector.register_forward_hook(lambda _, inputs, __: inputs[0].reshape(rows, -1)))
@@ -170,7 +184,7 @@ def passed_over(projectors: list[nn.Module], rows: int) -> Iterator[None]:
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
-    """Clips differ in their last axis, which a mask of zeros follows."""
+    """Concatenate tensors, padding their last axis with zeros. Clips and their masks differ in length."""
     if tensors[0].ndim == 1:
         return torch.cat(tensors)
     longest = max(tensor.shape[-1] for tensor in tensors)

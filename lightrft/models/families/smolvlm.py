@@ -16,6 +16,8 @@ _TILE_MARKS = tuple(f"<row_{row}_col_{column}>" for row in range(1, 7) for colum
 
 
 class SmolVLM(Family):
+    """A SigLIP encoder, a pixel-shuffle connector and a Llama decoder."""
+
     model_types = ("idefics3",)
     model_class = "Idefics3ForConditionalGeneration"
     media_tokens = ("<image>", "<fake_token_around_image>", "<global-img>", *_TILE_MARKS)
@@ -23,6 +25,7 @@ class SmolVLM(Family):
     engines: tuple[str, ...] = ("vllm",)  # SGLang takes it only with prompts as text
 
     def configure_processor(self, options: dict[str, Any]) -> None:
+        """Apply the options, and derive a tile's token count from its size."""
         if "image_seq_len" in options:
             raise UserError("model.processor.image_seq_len follows from max_image_size. Set that instead.")
         set_options(self.processor, options)
@@ -35,26 +38,32 @@ class SmolVLM(Family):
             self.engines = ()  # vLLM takes tiles only at the encoder's own size
 
     def process(self, text: str, media: list[Media]) -> EasyDict:
+        """Cut the pictures into tiles, as `pixel_values`."""
         images, sources = [Image.fromarray(item.data) for item in media], ", ".join(item.source for item in media)
         output = self.run_processor(sources, text=[text], images=[images], add_special_tokens=False)
         # Tiles are all of one size, so there is no padding to mask.
         return EasyDict(input_ids=output["input_ids"], pixel_values=output["pixel_values"])  # [1, tiles, 3, edge, edge]
 
     def decoder(self, model: Model) -> Model:
+        """Return the text decoder."""
         return model.model.text_model
 
     def media_parts(self, model: Model) -> dict[Part, list[nn.Module]]:
+        """Return the vision encoder and the connector."""
         return {"encoder": [model.model.vision_model], "projector": [model.model.connector]}
 
     def items(self, prompt: Prompt) -> list[Item]:
+        """Return an item for each tile."""
         tiles = prompt.model_kwargs.pixel_values[0] if prompt.media else []
         return [Item(self.config.image_token_id, {"tile": tile}) for tile in tiles]
 
     def encode(self, model: Model, item: Item) -> Tensor:
+        """Encode one tile -> [1, patches, width]."""
         tile = item.tensors["tile"][None].to(model.device, model.dtype)
         features: Tensor = model.model.vision_model(pixel_values=tile).last_hidden_state
         return features
 
     def project(self, model: Model, item: Item, features: Tensor) -> Tensor:
+        """Project one tile's features -> [tokens, hidden]."""
         rows: Tensor = model.model.connector(features)
         return rows[0]

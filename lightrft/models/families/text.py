@@ -8,19 +8,23 @@ from lightrft.errors import UserError
 from lightrft.models.families.base import Family
 from lightrft.types import Message
 
-# Decoders that are tested against stock transformers. Others may scale their logits or mix tokens outside attention.
+# Decoders that are tested against transformers. Others may scale their logits or mix tokens outside attention.
 SHARED_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class Text(Family):
+    """A causal language model, with a tokenizer in place of a processor."""
+
     model_class = "AutoModelForCausalLM"
 
     def load_processor(self) -> Any:
+        """Load the tokenizer, and refuse a model that is not a causal language model."""
         if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
             raise UserError(f"{self.settings.path} is a {self.config.model_type} model, not a causal language model.")
         return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
     def render(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
+        """Apply the chat template, or join the messages' text if there is none."""
         turns = [{**turn, "content": "".join(part["text"] for part in turn["content"])} for turn in messages]
         if self.tokenizer.chat_template:
             return super().render(turns, add_generation_prompt)
@@ -29,10 +33,12 @@ class Text(Family):
         return "\n".join([*earlier, last]) if add_generation_prompt else "\n".join(earlier) + last
 
     def why_not_shared(self) -> str | None:
+        """Allow shared prompts only for `SHARED_TYPES`."""
         if self.config.model_type not in SHARED_TYPES:
             return f"sharing is not tested on {self.config.model_type} models"
         return super().why_not_shared()
 
     def prompt_ids(self, text: str) -> list[int]:
+        """Encode a rendered prompt. Without a chat template, the tokenizer adds its special tokens."""
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=not self.tokenizer.chat_template)
         return ids

@@ -1,4 +1,4 @@
-"""Linear layers for decoding, where a few rows meet each weight and all else that a call does is overhead."""
+"""Faster linear layers for decoding, where a call has only a few rows and its overhead dominates."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +17,10 @@ _FEW_ROWS = {nn.Linear: 64, UpcastLinear: 4}
 
 @contextmanager
 def decode_linear_layers(policy: Policy) -> Iterator[None]:
-    """Within it the decoder and the head compute the same, from the weights as they are now, with no gradient."""
+    """Give the decoder's and the head's linear layers a faster `forward` within the block. It is for `no_grad`."""
     layers = [*policy.family.decoder(policy.model).modules(), policy.head]
-    replaced = {own: forward for own in layers if "forward" not in vars(own) and (forward := _lean(own))}
+    forwards = {layer: _fast_forward(layer) for layer in layers if "forward" not in vars(layer)}
+    replaced = {layer: forward for layer, forward in forwards.items() if forward}
     for layer, forward in replaced.items():
         layer.forward = forward
     try:
@@ -29,7 +30,7 @@ def decode_linear_layers(policy: Policy) -> Iterator[None]:
             del layer.forward
 
 
-def _lean(layer: Any) -> partial[Tensor] | None:
+def _fast_forward(layer: Any) -> partial[Tensor] | None:
     base, adapter = getattr(layer, "base_layer", layer), None
     if type(base) not in _FEW_ROWS:
         return None
@@ -42,9 +43,9 @@ def _lean(layer: Any) -> partial[Tensor] | None:
 
 
 def _linear(
-    base: nn.Linear, weight: Tensor, bias: Tensor | None, adapter: tuple[Tensor, Tensor, float] | None, given: Tensor
+    base: nn.Linear, weight: Tensor, bias: Tensor | None, adapter: tuple[Tensor, Tensor, float] | None, inputs: Tensor
 ) -> Tensor:
-    rows = given.reshape(-1, given.shape[-1])
+    rows = inputs.reshape(-1, inputs.shape[-1])
     if rows.is_cpu and len(rows) <= _FEW_ROWS[type(base)]:
         output = (weight @ rows.T).T.contiguous()
         output = output if bias is None else output.add_(bias)
@@ -53,4 +54,4 @@ def _linear(
     if adapter:
         down, up, scale = adapter
         output.addmm_(rows @ down, up, alpha=scale)
-    return output.view(*given.shape[:-1], -1)
+    return output.view(*inputs.shape[:-1], -1)

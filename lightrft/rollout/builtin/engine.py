@@ -1,4 +1,4 @@
-"""The built-in engine. It samples from the trainer's own weights, in waves that fit a budget for keys and values."""
+"""The built-in engine. It samples from the trainer's weights, in decode batches that fit a KV cache budget."""
 
 import math
 from collections import defaultdict, deque
@@ -21,20 +21,21 @@ MOST_ROWS = 512  # bounds a step's logits, which the budget does not count
 
 
 def kv_bytes_per_token(text_config: Any, dtype: torch.dtype) -> int:
+    """Return the bytes that one token takes in the KV cache."""
     size = getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
     return int(2 * text_config.num_hidden_layers * text_config.num_key_value_heads * size * dtype.itemsize)
 
 
 def plan_decode_batches(requests: list[Request], new_tokens: int, budget: int) -> list[list[Request]]:
-    """Fill waves to `budget` tokens: each prompt padded to the wave's longest, and `new_tokens` for each sample.
+    """Fill decode batches to `budget` tokens: each prompt padded to the longest, and `new_tokens` for each sample.
 
-    A group is split, and its prompt run again, only if it would not fit in a wave of its own.
+    A group is split, and its prompt run again, only if it would not fit in a decode batch alone.
     """
     decode_batches: list[list[Request]] = []
     for request in sorted(requests, key=lambda request: len(request.prompt.token_ids), reverse=True):
-        most = min((budget - len(request.prompt.token_ids)) // new_tokens, MOST_ROWS)
-        for start in range(0, len(request.seeds), most):
-            piece = Request(request.prompt, request.seeds[start : start + most])
+        max_samples = min((budget - len(request.prompt.token_ids)) // new_tokens, MOST_ROWS)
+        for start in range(0, len(request.seeds), max_samples):
+            piece = Request(request.prompt, request.seeds[start : start + max_samples])
             if decode_batches and start == 0 and _fits([*decode_batches[-1], piece], new_tokens, budget):
                 decode_batches[-1].append(piece)
             else:
@@ -43,28 +44,25 @@ def plan_decode_batches(requests: list[Request], new_tokens: int, budget: int) -
 
 
 def _fits(decode_batch: list[Request], new_tokens: int, budget: int) -> bool:
-    return (
-        sum(len(request.seeds) for request in decode_batch) <= MOST_ROWS
-        and _cached_tokens(decode_batch, new_tokens) <= budget
-    )
+    rows = sum(len(request.seeds) for request in decode_batch)
+    return rows <= MOST_ROWS and _cached_tokens(decode_batch, new_tokens) <= budget
 
 
 def _cached_tokens(decode_batch: list[Request], new_tokens: int) -> int:
-    return (
-        len(decode_batch) * len(decode_batch[0].prompt.token_ids)
-        + sum(len(request.seeds) for request in decode_batch) * new_tokens
-    )
+    rows = sum(len(request.seeds) for request in decode_batch)
+    return len(decode_batch) * len(decode_batch[0].prompt.token_ids) + rows * new_tokens
 
 
 class BuiltinEngine(Engine):
-    """After running out of memory it samples again in smaller waves, which draw the same tokens."""
+    """Samples from the policy itself. After an OOM it retries in smaller decode batches, which draw the same tokens."""
 
     def __init__(self, policy: Policy, kv_cache_gb: float | None, prefill_tokens: int) -> None:
         self.policy, self.kv_cache_gb, self.prefill_tokens = policy, kv_cache_gb, prefill_tokens
-        self.most_tokens = math.inf  # of a wave, since the last time that memory ran out
+        self.max_batch_tokens = math.inf  # of a decode batch, since the last time that memory ran out
 
     @torch.no_grad()
     def sample(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> list[Group]:
+        """Generate a group for each prompt, with one prefill for each distinct prompt."""
         per_token = kv_bytes_per_token(self.policy.family.text_config, self.policy.dtype)
         budget = int(self._budget_bytes() // per_token)
         longest = max(len(prompt.token_ids) for prompt in prompts) + sampling.max_new_tokens
@@ -79,15 +77,15 @@ class BuiltinEngine(Engine):
             requests[prompt].seeds += sample_seeds(seed, sampling.samples)
 
         def decode_batches() -> list[list[Request]]:
-            tokens = int(max(longest, min(budget, self.most_tokens)))
+            tokens = int(max(longest, min(budget, self.max_batch_tokens)))
             return plan_decode_batches(list(requests.values()), sampling.max_new_tokens, tokens)
 
         def shrink() -> str | None:
             largest = max(_cached_tokens(decode_batch, sampling.max_new_tokens) for decode_batch in decode_batches())
             if largest <= longest:
                 return None
-            self.most_tokens, self.prefill_tokens = max(longest, largest // 2), max(1, self.prefill_tokens // 2)
-            return f"rollout.kv_cache_gb={self.most_tokens * per_token / 2**30:.3g}"
+            self.max_batch_tokens, self.prefill_tokens = max(longest, largest // 2), max(1, self.prefill_tokens // 2)
+            return f"rollout.kv_cache_gb={self.max_batch_tokens * per_token / 2**30:.3g}"
 
         drawn = retrying(lambda: self._decode(decode_batches(), sampling), shrink)
         return [Group(prompt, [drawn[prompt].popleft() for _ in range(sampling.samples)]) for prompt in prompts]

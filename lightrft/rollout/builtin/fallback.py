@@ -1,4 +1,4 @@
-"""The plain path's sampler: stock `generate`, one sample at a time, with the built-in engine's draws."""
+"""The sampler of the per-sample fallback."""
 
 import torch
 from torch import Tensor
@@ -12,18 +12,22 @@ from lightrft.types import Completion, Group, Prompt
 
 
 class FallbackEngine(Engine):
+    """Calls Hugging Face `generate` on one sample at a time, and draws tokens as the built-in engine does."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
 
     @torch.no_grad()
     def sample(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> list[Group]:
+        """Generate a group for each prompt, one completion after another."""
         training = self.policy.training
         self.policy.eval()  # gradient checkpointing would turn the cache off
         try:
-            return [
-                Group(prompt, [self._sample_one(prompt, own, sampling) for own in sample_seeds(seed, sampling.samples)])
-                for prompt, seed in zip(prompts, seeds, strict=True)
-            ]
+            groups = [Group(prompt, []) for prompt in prompts]
+            for group, group_seed in zip(groups, seeds, strict=True):
+                for seed in sample_seeds(group_seed, sampling.samples):
+                    group.completions.append(self._sample_one(group.prompt, seed, sampling))
+            return groups
         finally:
             self.policy.train(training)
 
@@ -32,8 +36,8 @@ class FallbackEngine(Engine):
         seeds = torch.tensor([seed], device=policy.device)
 
         def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
-            place = torch.tensor([len(completion.token_ids)], device=policy.device)
-            token, logprob = draw(logits, seeds, place, sampling, policy.banned, is_first=not completion.token_ids)
+            position = torch.tensor([len(completion.token_ids)], device=policy.device)
+            token, logprob = draw(logits, seeds, position, sampling, policy.banned, is_first=not completion.token_ids)
             completion.token_ids.append(int(token))
             completion.logprobs.append(float(logprob))
             return torch.full_like(logits, -torch.inf).scatter_(1, token[:, None], 0.0)

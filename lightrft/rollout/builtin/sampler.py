@@ -1,6 +1,6 @@
-"""Drawing a token with noise that is a pure function of the sample's seed and the token's position.
+"""Token sampling, with noise that is a pure function of the sample's seed and the token's position.
 
-So batching cannot change a sample, no generator has state to save, and nothing here reads the device from the host.
+So batching cannot change a sample, and no generator has state to save.
 """
 
 import math
@@ -28,15 +28,17 @@ def _random_bits(seeds: Tensor, counter: Tensor) -> Tensor:
 
 
 def sample_seeds(group_seed: int, samples: int) -> list[int]:
+    """Derive a seed for each of a group's samples."""
     return _random_bits(torch.tensor(group_seed), torch.arange(samples)).tolist()
 
 
 def draw(
     logits: Tensor, seeds: Tensor, position: Tensor, sampling: Sampling, banned: Tensor, is_first: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Tokens [rows] and their log-probs, from logits [rows, vocabulary], seeds [rows] and a position [1]."""
+    """Sample tokens [rows] with their log-probs, from logits [rows, vocabulary], seeds [rows] and a position [1]."""
     logprobs = log_distribution(logits, sampling.temperature or 1.0, banned)
-    if is_first and (fire := getattr(sampling, "fire", None)):  # like top-k, it changes the draw and not the log-prob
+    fire = getattr(sampling, "fire", None)
+    if is_first and fire:  # FIRE sampling: like top-k, it changes the draw and not the log-prob
         hot = _truncate(log_distribution(logits, fire.temperature, banned), fire.top_k, 1.0)
         tokens = _gumbel_max(hot, _random_bits(seeds, position))
     elif sampling.temperature:
@@ -48,12 +50,12 @@ def draw(
 
 def _truncate(logprobs: Tensor, top_k: int | None, top_p: float) -> Tensor:
     if top_k and top_k < logprobs.shape[1]:
-        least = logprobs.topk(top_k).values[:, -1:]
-        logprobs = logprobs.masked_fill(logprobs < least, -math.inf)
+        threshold = logprobs.topk(top_k).values[:, -1:]
+        logprobs = logprobs.masked_fill(logprobs < threshold, -math.inf)
     if top_p < 1:
         ranked = logprobs.sort(descending=True).values
-        shares = ranked.softmax(-1)
-        kept = (shares.cumsum(-1) - shares < top_p).sum(-1, keepdim=True)
+        probabilities = ranked.softmax(-1)
+        kept = (probabilities.cumsum(-1) - probabilities < top_p).sum(-1, keepdim=True)
         logprobs = logprobs.masked_fill(logprobs < ranked.gather(1, kept - 1), -math.inf)
     return logprobs
 

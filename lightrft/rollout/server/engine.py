@@ -1,4 +1,4 @@
-"""An engine behind HTTP. A subclass says how its server spells a request, a reply, weights and an adapter."""
+"""The base class of engines behind HTTP. A subclass supplies its server's requests and replies."""
 
 import os
 import tempfile
@@ -30,7 +30,7 @@ _LORA_ADVICE = " Start each server from a config with this run's model.lora or m
 
 
 class ServedEngine(Engine):
-    """Deals prompts to one or more servers, and keeps all of them in step with the policy."""
+    """Sends prompts to one or more servers in turn, and syncs the policy's weights to all of them."""
 
     has_own_weights = True
     generate_path: str
@@ -49,9 +49,11 @@ class ServedEngine(Engine):
         self.threads = self.resources.enter_context(ThreadPool(CONCURRENT_REQUESTS))
 
     def request(self, prompt: Prompt, seed: int, sampling: Sampling) -> dict[str, Any]:
+        """Build the body of a generation request."""
         raise NotImplementedError
 
     def read_reply(self, prompt: Prompt, reply: Any, sampling: Sampling) -> Group:
+        """Parse the server's reply into a group."""
         raise NotImplementedError
 
     def load(self, bucket: Bucket | Path) -> None:
@@ -69,21 +71,28 @@ class ServedEngine(Engine):
         self.adapter.restrict(common, _LORA_ADVICE if self.is_shared else "")
 
     def clear_caches(self) -> None:
+        """Have every server clear its prefix and encoder caches."""
         raise NotImplementedError
 
     def sample(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> list[Group]:
+        """Generate a group for each prompt, and wait for all of them."""
         return self.start(prompts, seeds, sampling)()
 
     def start(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> Callable[[], list[Group]]:
+        """Send the requests in the background, and return a function that waits for the groups."""
         bodies = [self.request(prompt, seed, sampling) for prompt, seed in zip(prompts, seeds, strict=True)]
         first = distributed.rank() * len(bodies)
         calls = [
-            (self.servers[at % len(self.servers)], self.generate_path, body) for at, body in enumerate(bodies, first)
+            (self.servers[index % len(self.servers)], self.generate_path, body)
+            for index, body in enumerate(bodies, first)
         ]
         replies = [self.threads.apply_async(Client.call, call) for call in calls]
-        return lambda: [self.read_reply(p, reply.get(), sampling) for p, reply in zip(prompts, replies, strict=True)]
+        pending = list(zip(prompts, replies, strict=True))
+        return lambda: [self.read_reply(prompt, reply.get(), sampling) for prompt, reply in pending]
 
     def sync(self) -> None:
+        """Send the changed weights and the adapter. All ranks gather them, and rank 0 sends to shared servers."""
+
         def send() -> None:
             self.send_weights(weights)
             if adapter:
@@ -100,24 +109,28 @@ class ServedEngine(Engine):
         self.send_frozen, self.uses_adapter = False, bool(adapter)
 
     def send_weights(self, weights: Iterator[Bucket]) -> None:
+        """Send each bucket to every server, as a file if there is a sync folder."""
         for bucket in map(on_host, weights):
             with ExitStack() as scratch:
-                self.load(self._written(bucket, scratch) if self.sync_folder else bucket)
+                self.load(self._write_bucket(bucket, scratch) if self.sync_folder else bucket)
 
-    def _written(self, bucket: Bucket, scratch: ExitStack) -> Path:
+    def _write_bucket(self, bucket: Bucket, scratch: ExitStack) -> Path:
         assert self.sync_folder
         make_folder(self.sync_folder)
         try:
             # SGLang takes the folder's name as its model's, which must still mark the server as ours.
             folder = Path(scratch.enter_context(tempfile.TemporaryDirectory(dir=self.sync_folder))) / SERVED_NAME
             folder.mkdir()
-            save_file(bucket, file := folder / "model.safetensors")
+            file = folder / "model.safetensors"
+            save_file(bucket, file)
         except (OSError, SafetensorError) as error:
             raise RunError(f"Weights for the engine cannot be written in {self.sync_folder}: {error}") from None
         return file
 
-    def tell_all(self, path: str, body: dict[str, Any]) -> None:
+    def broadcast(self, path: str, body: dict[str, Any]) -> None:
+        """Post the same request to every server, in parallel."""
         self.threads.map(lambda server: server.call(path, body), self.servers)
 
     def close(self) -> None:
+        """Stop the request threads, and any server that this engine started."""
         self.resources.close()

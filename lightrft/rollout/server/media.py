@@ -13,7 +13,7 @@ _TYPES = {"audio": "audio/wav", "image": "image/png", "video": "video/x-npz"}
 
 
 def to_uri(item: Media) -> str:
-    """A video is its chosen frames, with its sound if it has any. Only `lightrft serve` reads that form."""
+    """Encode media as a data URI. A video is its chosen frames and any sound, which only `lightrft serve` reads."""
     file = io.BytesIO()
     if item.kind == "audio":
         soundfile.write(file, item.data, int(item.rate), "FLOAT", format="WAV")
@@ -27,10 +27,12 @@ def to_uri(item: Media) -> str:
 
 
 def from_uri(kind: Kind, uri: str) -> Media:
+    """Decode a data URI that `to_uri` wrote."""
     return from_bytes(kind, base64.b64decode(uri.partition(",")[2]))
 
 
 def from_bytes(kind: Kind, content: bytes) -> Media:
+    """Decode the content of such a data URI."""
     file = io.BytesIO(content)
     if kind == "audio":
         return Media(kind, "request", *soundfile.read(file, dtype="float32"))

@@ -23,7 +23,7 @@ from lightrft.rollout.engine import (
     MEMORY_ADVICE,
     completion_from,
     require_same_prompt,
-    takes_turns,
+    shares_gpu,
 )
 from lightrft.rollout.server.engine import ServedEngine
 from lightrft.rollout.server.media import to_uri
@@ -45,11 +45,11 @@ class SGLangEngine(ServedEngine):
 
     def __init__(self, policy: Policy, config: Config, longest: int | None, log: Path | None) -> None:
         super().__init__(policy, config)
-        self.sleeps, self.asleep = takes_turns(policy) and not self.servers, False
+        self.sleeps, self.asleep = shares_gpu(policy) and not self.servers, False
         try:
             self.servers = self.servers or [self._launch(config, longest, log)]
             infos = [server.call("/server_info") for server in self.servers]
-            self.ranks = [info["tp_size"] for info in infos]
+            self.tp_sizes = [info["tp_size"] for info in infos]
             layers, rank = list(self.adapter.layers), self.adapter.rank
             self.restrict_adapter([adaptable_layers(layers, rank, info) for info in infos])
         except BaseException:
@@ -76,6 +76,7 @@ class SGLangEngine(ServedEngine):
         raise RunError(f"SGLang {fault}. The end of {log}:\n{log.read_text(errors='replace')[-_LOG_TAIL:]}")
 
     def request(self, prompt: Prompt, seed: int, sampling: Sampling) -> dict[str, Any]:
+        """Build a `/generate` request, with the placeholders not expanded."""
         parameters = {
             "n": sampling.samples,
             "sampling_seed": seed,
@@ -97,30 +98,34 @@ class SGLangEngine(ServedEngine):
         return request
 
     def read_reply(self, prompt: Prompt, reply: Any, sampling: Sampling) -> Group:
+        """Parse the samples, and check the expanded prompt's length."""
         group = Group(prompt, [])
         for sample in reply if isinstance(reply, list) else [reply]:
             require_same_prompt(prompt, sample["meta_info"]["prompt_tokens"])
-            logprobs = [place[0] for place in sample["meta_info"]["output_token_logprobs"]]
+            logprobs = [entry[0] for entry in sample["meta_info"]["output_token_logprobs"]]
             group.completions.append(completion_from(sample["output_ids"], logprobs, self.family, sampling))
         return group
 
     def send_weights(self, weights: Iterator[Bucket]) -> None:
+        """Wake the server and send the buckets. Tensors sent over HTTP go inside one weight update."""
         self._wake()
         for server in self.servers if self.send_frozen else ():
             with contextlib.suppress(RunError):  # a run that was stopped in mid-sync left its update open
                 server.call("/end_weight_update", {})
         if self.sync_folder:
             return super().send_weights(weights)
-        self.tell_all("/begin_weight_update", {})
+        self.broadcast("/begin_weight_update", {})
         super().send_weights(weights)
-        self.tell_all("/end_weight_update", {})
+        self.broadcast("/end_weight_update", {})
 
     def load(self, bucket: Bucket | Path) -> None:
+        """Have every server load these tensors, or this safetensors file."""
         if isinstance(bucket, Path):
-            return self.tell_all("/update_weights_from_disk", {"model_path": str(bucket.parent), "flush_cache": False})
+            return self.broadcast("/update_weights_from_disk", {"model_path": str(bucket.parent), "flush_cache": False})
         self._send_tensors("/update_weights_from_tensor", list(bucket.items()), flush_cache=False)
 
     def load_adapter(self, tensors: Bucket) -> None:
+        """Unload each server's adapter, and load these tensors in its place."""
         tensors = with_fused_siblings(tensors, self.family.text_config)
         for server in self.servers:
             with contextlib.suppress(RunError):  # it may hold none. If one stays, loading fails
@@ -130,26 +135,29 @@ class SGLangEngine(ServedEngine):
 
     def _send_tensors(self, path: str, tensors: object, **options: Any) -> None:
         content = base64.b64encode(pickle.dumps(tensors)).decode()  # the one form that it reads
-        for server, ranks in zip(self.servers, self.ranks, strict=True):
-            server.call(path, {"serialized_named_tensors": [content] * ranks} | options)
+        for server, tp_size in zip(self.servers, self.tp_sizes, strict=True):
+            server.call(path, {"serialized_named_tensors": [content] * tp_size} | options)
 
     def clear_caches(self) -> None:
-        self.tell_all("/flush_cache?timeout=60", {})  # the media embeddings too
+        """Flush every server's prefix cache and media embeddings."""
+        self.broadcast("/flush_cache?timeout=60", {})
 
     def start(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> Callable[[], list[Group]]:
+        """Wake the server, and send the requests."""
         self._wake()
         return super().start(prompts, seeds, sampling)
 
     def sleep(self) -> None:
+        """Have a colocated server release its weights and KV cache from the GPU."""
         if self.sleeps and not self.asleep:
-            self.tell_all("/release_memory_occupation", _MEMORY)
+            self.broadcast("/release_memory_occupation", _MEMORY)
             self.asleep = True
 
     def _wake(self) -> None:
         if self.asleep:
             torch.cuda.empty_cache()
             try:
-                self.tell_all("/resume_memory_occupation", _MEMORY)
+                self.broadcast("/resume_memory_occupation", _MEMORY)
             except RunError as error:
                 raise RunError(f"{error} {MEMORY_ADVICE}") from None
             self.asleep = False

@@ -21,14 +21,14 @@ def supports_lora(family: Family) -> bool:
 
 
 def adaptable_layers(layers: list[str], rank: int, server_info: dict[str, Any]) -> list[str]:
-    """Those of `layers` to which a server would apply a LoRA adapter of that rank."""
+    """Return those of `layers` to which a server would apply a LoRA adapter of that rank."""
     if not server_info["enable_lora"] or rank > server_info["max_lora_rank"]:
         return []
     return [name for name in layers if _LAYER.fullmatch(name)]
 
 
 def with_fused_siblings(tensors: dict[str, Tensor], text_config: Any) -> dict[str, Tensor]:
-    """SGLang fuses q, k and v, and gate and up, and needs an adapter for all or none. Zeros stand for missing ones."""
+    """Add zero adapters where needed: SGLang fuses q, k and v, and gate and up, and adapts all of them or none."""
     hidden, heads = text_config.hidden_size, text_config.num_attention_heads
     head_dim = getattr(text_config, "head_dim", None) or hidden // heads
     kv_width = text_config.num_key_value_heads * head_dim

@@ -8,6 +8,7 @@ import torch
 
 from lightrft.config import Config
 from lightrft.models.families.base import Family
+from lightrft.models.families.qwen_omni import QwenOmni
 from lightrft.models.hardware import choose_hardware
 from lightrft.rollout.builtin.engine import kv_bytes_per_token
 from lightrft.rollout.model_copy import write_engine_model
@@ -16,14 +17,14 @@ from lightrft.rollout.sglang.lora import LORA_MODULES, supports_lora
 MODEL_VARIABLE = "LIGHTRFT_SERVED_MODEL"
 _HOOKS = "lightrft.rollout.sglang.hooks"
 _ON_A_CPU = {"attention_backend": "torch_native", "sampling_backend": "pytorch", "max_total_tokens": 16_384}
-_SPARE_TOKENS = 8  # SGLang keeps a few places of its context for itself
-_MOST_OF_FREE = 0.95  # its activations need the rest
+_SPARE_TOKENS = 8  # SGLang keeps a few tokens of its context for itself
+_MAX_SHARE_OF_FREE = 0.95  # its activations need the rest
 
 
 def sglang_setup(
     family: Family, config: Config, longest: int | None, scratch: Path, lora_rank: int
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The arguments and the environment of the server. `lora_rank` is 0 if no adapter will be sent."""
+    """Build the server's arguments and environment. `lora_rank` is 0 if no adapter will be sent."""
     (device, dtype), rollout = choose_hardware(config.model), config.rollout
     folder = write_engine_model(family, scratch / "model")
     arguments: dict[str, Any] = {
@@ -57,7 +58,7 @@ def sglang_setup(
         arguments |= {"lora_backend": "torch_native"} if device.type == "cpu" else {}
     if rollout.kv_cache_gb:
         arguments["max_total_tokens"] = int(rollout.kv_cache_gb * 2**30 / kv_bytes_per_token(family.text_config, dtype))
-    if family.supports_video_audio:
+    if isinstance(family, QwenOmni):
         (folder / "config.json").write_text(json.dumps(_omni_as_qwen_vl(family)))
         variables["SGLANG_EXTERNAL_MM_MODEL_ARCH"] = family.model_class
     return {name: value for name, value in arguments.items() if value is not None} | rollout.engine_args, variables
@@ -75,11 +76,11 @@ def sglang_colocated_setup(
         if rollout.memory_share:  # ours is a share of the whole GPU, and SGLang's of what is free when it starts
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info(device)
-            arguments["mem_fraction_static"] = min(rollout.memory_share * total / free, _MOST_OF_FREE)
+            arguments["mem_fraction_static"] = min(rollout.memory_share * total / free, _MAX_SHARE_OF_FREE)
     return arguments | rollout.engine_args, variables
 
 
-def _omni_as_qwen_vl(family: Family) -> dict[str, Any]:
+def _omni_as_qwen_vl(family: QwenOmni) -> dict[str, Any]:
     """SGLang has no Qwen2.5-Omni. But its thinker is Qwen2.5-VL with an audio tower, which our hook adds."""
     thinker = family.config.to_dict()
     text, vision = ({**thinker[name], "model_type": None} for name in ("text_config", "vision_config"))

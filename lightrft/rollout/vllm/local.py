@@ -23,15 +23,15 @@ from lightrft.rollout.engine import (
     Engine,
     completion_from,
     require_same_prompt,
-    takes_turns,
+    shares_gpu,
 )
 from lightrft.rollout.server.process import LOOPBACK, NO_REPORTING
 from lightrft.rollout.vllm.setup import (
     media_for_vllm,
     sampling_parameters,
-    video_facts,
     video_options,
     vllm_colocated_setup,
+    vllm_video_metadata,
     write_adapter,
 )
 from lightrft.rollout.weights import Bucket, buckets, on_host
@@ -42,7 +42,7 @@ _ADAPTER_ID = 2  # 1 is that of the dummy adapter with which vLLM warms up and c
 
 
 class LocalVLLM(Engine):
-    """vLLM in this process. Under torchrun each rank has one."""
+    """Colocated vLLM, in this process. Under torchrun each rank has one."""
 
     has_own_weights = True
 
@@ -54,7 +54,7 @@ class LocalVLLM(Engine):
         import vllm
 
         self.family, self.names, self.video = policy.family, DiskNames(policy), config.data.video
-        self.sleeps, self.asleep = takes_turns(policy), False
+        self.sleeps, self.asleep = shares_gpu(policy), False
         self.has_workers = config.rollout.tensor_parallel > 1
         self.adapter = EngineAdapter(self.names)
         self.lora_request: Any = None  # names the adapter of the last sync
@@ -63,7 +63,7 @@ class LocalVLLM(Engine):
             arguments = vllm_colocated_setup(self.family, config, longest, self.scratch, self.adapter.rank)
             gpus = [policy.device] if policy.device.type == "cuda" else []
             threads, has_ranks = torch.get_num_threads(), torch.distributed.is_initialized()
-            with _named("start"), torch.random.fork_rng(devices=gpus):  # it would reseed the user's generators
+            with _explain_errors("start"), torch.random.fork_rng(devices=gpus):  # it would reseed the user's generators
                 self.llm = vllm.LLM(**arguments)
             torch.set_num_threads(threads)
             if self.has_workers or not has_ranks:  # it would end the ranks' process group too
@@ -73,10 +73,11 @@ class LocalVLLM(Engine):
             self.resources = resources.pop_all()
 
     def sample(self, prompts: list[Prompt], seeds: list[int], sampling: Sampling) -> list[Group]:
+        """Wake vLLM, and generate a group for each prompt."""
         import vllm
 
         self._wake()
-        with _named("sample"):
+        with _explain_errors("sample"):
             parameters = [vllm.SamplingParams(**sampling_parameters(self.family, seed, sampling)) for seed in seeds]
             requests = [self._request(prompt) for prompt in prompts]
             outputs = self.llm.generate(requests, parameters, use_tqdm=False, lora_request=self.lora_request)
@@ -86,30 +87,31 @@ class LocalVLLM(Engine):
             groups.append(Group(prompt, []))
             for sample in sorted(output.outputs, key=lambda sample: sample.index):
                 ids = list(sample.token_ids)
-                logprobs = [place[token].logprob for token, place in zip(ids, sample.logprobs, strict=True)]
+                logprobs = [entry[token].logprob for token, entry in zip(ids, sample.logprobs, strict=True)]
                 groups[-1].completions.append(completion_from(ids, logprobs, self.family, sampling))
         return groups
 
     def _request(self, prompt: Prompt) -> dict[str, Any]:
-        """With its placeholders not yet expanded: vLLM would expand them again."""
+        """Build a request with the placeholders not expanded, because vLLM expands them."""
         request: dict[str, Any] = {"prompt_token_ids": self.family.prompt_ids(prompt.text)}
         media: dict[str, list[Any]] = defaultdict(list)
         for item in media_for_vllm(self.family, prompt):
             if item.kind == "video":
-                media["video"].append((item.data, video_facts(item)))
+                media["video"].append((item.data, vllm_video_metadata(item)))
                 request["mm_processor_kwargs"] = video_options(self.family, self.video, item.rate)
             else:
                 media[item.kind].append((item.data, item.rate) if item.kind == "audio" else Image.fromarray(item.data))
         return request | ({"multi_modal_data": dict(media)} if media else {})
 
     def sync(self) -> None:
+        """Load the changed weights a bucket at a time, then the adapter, and clear the caches."""
         self._wake()
         for bucket in buckets(self.names, set(self.adapter.layers.values())):
             source: dict[str, Any] = {"tensors": bucket}
             if self.has_workers:  # other processes
                 source = {"file": str(self.scratch / "bucket.safetensors")}
                 save_file(on_host(bucket), source["file"])
-            with _named("load the weights"):
+            with _explain_errors("load the weights"):
                 self.llm.collective_rpc("load_bucket", kwargs=source)
         if tensors := self.adapter.tensors():
             self.load_adapter(tensors)
@@ -119,7 +121,7 @@ class LocalVLLM(Engine):
         """Replace the engine's adapter with these tensors."""
         from vllm.lora.request import LoRARequest
 
-        with _named("load the adapter"):
+        with _explain_errors("load the adapter"):
             if self.lora_request:
                 self.llm.llm_engine.remove_lora(self.lora_request.lora_int_id)
             self.lora_request = LoRARequest(ADAPTER_NAME, _ADAPTER_ID, str(write_adapter(tensors, self.scratch)))
@@ -127,11 +129,13 @@ class LocalVLLM(Engine):
             self.llm.collective_rpc("check_adapters")
 
     def clear_caches(self) -> None:
+        """Clear the prefix and encoder caches."""
         if not self.llm.reset_prefix_cache():
             raise RunError("vLLM refused to clear its prefix cache after new weights.")
         self.llm.llm_engine.reset_encoder_cache()
 
     def sleep(self) -> None:
+        """Release vLLM's GPU memory to the trainer."""
         if self.sleeps and not self.asleep:
             self.llm.sleep(level=1)  # keeps the weights in host memory, so the frozen ones are never sent
             self.asleep = True
@@ -139,16 +143,17 @@ class LocalVLLM(Engine):
     def _wake(self) -> None:
         if self.asleep:
             torch.cuda.empty_cache()
-            with _named("wake"):
+            with _explain_errors("wake"):
                 self.llm.wake_up()
             self.asleep = False
 
     def close(self) -> None:
+        """Shut vLLM down, and remove its temporary files."""
         self.resources.close()
 
 
 @contextmanager
-def _named(task: str) -> Iterator[None]:
+def _explain_errors(task: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # it has errors of its own, and its workers' all arrive as RuntimeError

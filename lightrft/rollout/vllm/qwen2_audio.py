@@ -6,7 +6,7 @@ from vllm.model_executor.models.module_mapping import MultiModelKeys
 
 
 class Qwen2AudioWithLoRA(qwen2_audio.Qwen2AudioForConditionalGeneration, SupportsLoRA):
-    """Adds only the declaration, and says which modules make up the decoder."""
+    """vLLM's Qwen2-Audio, declared to support LoRA."""
 
     def get_mm_mapping(self) -> MultiModelKeys:
         """The prefixes of the model's parts."""

@@ -10,14 +10,17 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from vllm.model_executor.models import qwen2_5_omni_thinker as stock
+from vllm.model_executor.models import qwen2_5_omni_thinker as vllm_omni
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from lightrft.models.families.qwen_omni import omni_positions
 
 
-class Processor(stock.Qwen2_5OmniThinkerMultiModalProcessor):
+class Processor(vllm_omni.Qwen2_5OmniThinkerMultiModalProcessor):
+    """Treats the audio of a request that has a video as that video's sound."""
+
     def apply(self, inputs: Any, timing_ctx: Any) -> Any:
+        """Process a request, with `use_audio_in_video` if it has both."""
         counts = inputs.mm_data_items.get_all_counts()
         if counts.get("video") and counts.get("audio"):
             options = {**inputs.hf_processor_mm_kwargs, "use_audio_in_video": True}
@@ -26,20 +29,25 @@ class Processor(stock.Qwen2_5OmniThinkerMultiModalProcessor):
 
 
 @MULTIMODAL_REGISTRY.register_processor(
-    Processor, info=stock.Qwen2_5OmniThinkerProcessingInfo, dummy_inputs=stock.Qwen2_5OmniThinkerDummyInputsBuilder
+    Processor,
+    info=vllm_omni.Qwen2_5OmniThinkerProcessingInfo,
+    dummy_inputs=vllm_omni.Qwen2_5OmniThinkerDummyInputsBuilder,
 )
-class Thinker(stock.Qwen2_5OmniThinkerForConditionalGeneration):
+class Thinker(vllm_omni.Qwen2_5OmniThinkerForConditionalGeneration):
+    """vLLM's thinker, with transformers' positions for a video with sound."""
+
     @cached_property
     def _skeleton(self) -> Any:
         with torch.device("meta"):  # positions need the model's code, and none of its weights
             return transformers.Qwen2_5OmniThinkerForConditionalGeneration(self.config)
 
     def get_mrope_input_positions(self, input_tokens: list[int], mm_features: list[Any]) -> tuple[Tensor, int]:
-        items = [own.data for own in sorted(mm_features, key=lambda own: own.mm_position.offset)]
+        """Return M-RoPE positions [3, tokens], and the offset of the tokens that follow."""
+        items = [feature.data for feature in sorted(mm_features, key=lambda feature: feature.mm_position.offset)]
 
         def stacked(name: str) -> Tensor | None:
-            found = [item[name].data.cpu() for item in items if name in item]
-            return torch.stack(found) if found else None
+            tensors = [item[name].data.cpu() for item in items if name in item]
+            return torch.stack(tensors) if tensors else None
 
         sound = stacked("use_audio_in_video")
         if sound is None or not sound.any():

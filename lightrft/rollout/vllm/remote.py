@@ -35,6 +35,7 @@ class RemoteVLLM(ServedEngine):
             raise
 
     def request(self, prompt: Prompt, seed: int, sampling: Sampling) -> dict[str, Any]:
+        """Build a token-in request, with the placeholders not expanded."""
         parts = [{"type": f"{item.kind}_url", "url": to_uri(item)} for item in media_for_vllm(self.family, prompt)]
         return {
             "model": ADAPTER_NAME if self.uses_adapter else None,
@@ -45,22 +46,24 @@ class RemoteVLLM(ServedEngine):
         }
 
     def read_reply(self, prompt: Prompt, reply: Any, sampling: Sampling) -> Group:
+        """Parse the choices, and check the expanded prompt."""
         require_same_prompt(prompt, reply["prompt_token_ids"])
         group = Group(prompt, [])
         for choice in sorted(reply["choices"], key=lambda choice: choice["index"]):
-            logprobs = [place["logprob"] for place in choice["logprobs"]["content"]]
+            logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
             group.completions.append(completion_from(choice["token_ids"], logprobs, self.family, sampling))
         return group
 
     def load(self, bucket: Bucket | Path) -> None:
+        """Have every server's workers load these tensors, or this safetensors file."""
         if isinstance(bucket, Path):
             source = {"file": str(bucket)}
         else:
             source = {"content": base64.b64encode(save(bucket)).decode()}
-        self.tell_all("/collective_rpc", {"method": "load_bucket", "kwargs": source})
+        self.broadcast("/collective_rpc", {"method": "load_bucket", "kwargs": source})
 
     def load_adapter(self, tensors: Bucket) -> None:
-        """vLLM reads an adapter only from a folder, so each server first writes one on its own disk."""
+        """Replace each server's adapter. vLLM reads one only from a folder, so the server first writes it to disk."""
         content = base64.b64encode(save(tensors)).decode()
 
         def load(server: Client) -> None:
@@ -71,9 +74,9 @@ class RemoteVLLM(ServedEngine):
         self.threads.map(load, self.servers)
 
     def clear_caches(self) -> None:
-        """A pause is what clears the prefix and encoder caches together."""
-        self.tell_all("/pause?mode=abort&clear_cache=true", {})
-        self.tell_all("/resume", {})
+        """Clear the prefix and encoder caches, which a pause does together."""
+        self.broadcast("/pause?mode=abort&clear_cache=true", {})
+        self.broadcast("/resume", {})
 
 
 def _call_workers(server: Client, method: str, **arguments: Any) -> Any:

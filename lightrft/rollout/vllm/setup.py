@@ -16,6 +16,7 @@ from lightrft.config import Config
 from lightrft.config.data import VideoConfig
 from lightrft.config.rollout import Sampling
 from lightrft.models.families.base import Family
+from lightrft.models.families.qwen_omni import QwenOmni
 from lightrft.models.hardware import choose_hardware
 from lightrft.rollout.adapter import peft_config
 from lightrft.rollout.engine import BAN
@@ -41,7 +42,6 @@ def _arguments(family: Family, config: Config, longest: int | None, scratch: Pat
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature and the ban
         "worker_extension_cls": "lightrft.rollout.vllm.worker.WeightLoader",
-        "hf_overrides": {"architectures": [family.model_class]} if family.supports_video_audio else None,
     }
     if device.index:
         arguments["device_ids"] = list(range(device.index, device.index + rollout.tensor_parallel))
@@ -49,13 +49,21 @@ def _arguments(family: Family, config: Config, longest: int | None, scratch: Pat
         arguments |= {"enforce_eager": True, "skip_mm_profiling": bool(family.kinds) or None}
     if "video" in family.kinds:
         arguments["mm_processor_kwargs"] = video_options(family, config.data.video, config.data.video.fps)
-    if config.data.video.sound:
-        arguments["model_class_overrides"] = {family.model_class: "lightrft.rollout.vllm.qwen_omni:Thinker"}
-        arguments["mm_processor_cache_gb"] = 0  # it fails on a video whose sound alone is cached
+    if isinstance(family, QwenOmni):
+        arguments |= _omni_arguments(family, config.data.video)
     # Its GPU kernels for LoRA take only half precision. In float32 a merge loses nothing.
     if lora_rank and (device.type == "cpu" or dtype != torch.float32):
         arguments |= _lora_arguments(family, arguments["model"], lora_rank)
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _omni_arguments(family: QwenOmni, video: VideoConfig) -> dict[str, Any]:
+    """Load Qwen2.5-Omni's thinker alone, and for videos with sound our subclass of it."""
+    arguments: dict[str, Any] = {"hf_overrides": {"architectures": [family.model_class]}}
+    if video.sound:
+        arguments["model_class_overrides"] = {family.model_class: "lightrft.rollout.vllm.qwen_omni:Thinker"}
+        arguments["mm_processor_cache_gb"] = 0  # it fails on a video whose sound alone is cached
+    return arguments
 
 
 def _lora_arguments(family: Family, folder: str, rank: int) -> dict[str, Any]:
@@ -81,7 +89,7 @@ def _text_model_supports_lora(folder: str) -> bool:
 def vllm_colocated_setup(
     family: Family, config: Config, longest: int | None, scratch: Path, lora_rank: int
 ) -> dict[str, Any]:
-    """The arguments of `vllm.LLM` in the trainer's process."""
+    """Build the arguments of `vllm.LLM` in the trainer's process."""
     arguments, device = _arguments(family, config, longest, scratch, lora_rank), choose_hardware(config.model)[0]
     if device.type == "cuda":
         arguments["enable_sleep_mode"] = True
@@ -106,16 +114,18 @@ def write_adapter(tensors: dict[str, Tensor], scratch: Path) -> Path:
 
 
 def video_options(family: Family, settings: VideoConfig, rate: float) -> dict[str, Any]:
-    """Frames come at their final size, which these bounds leave alone. vLLM sizes its memory by the upper one."""
+    """Build the processor's video options. Frames come resized, so the bounds only size vLLM's memory."""
     size = {"shortest_edge": 1, "longest_edge": 2 * family.video_size(settings.max_frames)["longest_edge"]}
     options: dict[str, Any] = {"do_sample_frames": False, "cap_pixels_per_frame": False, "size": size}
-    return {"videos_kwargs": options | ({"fps": rate} if family.supports_video_audio else {})}
+    if isinstance(family, QwenOmni):  # its processor takes the frame rate as an option
+        options["fps"] = rate
+    return {"videos_kwargs": options}
 
 
 def vllm_server_setup(
     family: Family, config: Config, longest: int | None, scratch: Path, lora_rank: int
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The arguments and the environment of `vllm serve`."""
+    """Build the arguments and the environment of `vllm serve`."""
     arguments = _arguments(family, config, longest, scratch, lora_rank)
     variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_MEDIA_CONNECTOR": "lightrft"}
     if arguments.get("enable_lora"):
@@ -124,6 +134,7 @@ def vllm_server_setup(
 
 
 def sampling_parameters(family: Family, seed: int, sampling: Sampling) -> dict[str, Any]:
+    """Build the arguments of `vllm.SamplingParams` for one group."""
     return {
         "n": sampling.samples,
         "seed": seed >> 1,  # sample i adds i, which must not overflow
@@ -140,12 +151,13 @@ def sampling_parameters(family: Family, seed: int, sampling: Sampling) -> dict[s
 
 
 def media_for_vllm(family: Family, prompt: Prompt) -> list[Media]:
-    """Videos at their final size, with their sound as a clip of its own."""
-    parts = ((replace(item, sound=None), item.sound) for item in family.as_seen(prompt))
+    """Return the prompt's media with videos at their final size, each followed by its sound as a separate clip."""
+    parts = ((replace(item, sound=None), item.sound) for item in family.resized_media(prompt))
     return [item for pair in parts for item in pair if item]
 
 
-def video_facts(video: Media) -> dict[str, Any]:
+def vllm_video_metadata(video: Media) -> dict[str, Any]:
+    """Build the metadata that tells vLLM to use every frame."""
     count = len(video.data)
-    facts = {"total_num_frames": count, "fps": video.rate, "duration": count / video.rate}
-    return facts | {"frames_indices": list(range(count)), "do_sample_frames": False, "video_backend": "lightrft"}
+    metadata = {"total_num_frames": count, "fps": video.rate, "duration": count / video.rate}
+    return metadata | {"frames_indices": list(range(count)), "do_sample_frames": False, "video_backend": "lightrft"}

@@ -7,20 +7,23 @@ from vllm.multimodal.media.connector import MEDIA_CONNECTOR_REGISTRY, MediaConne
 from vllm.multimodal.video import VIDEO_LOADER_REGISTRY, VideoLoader
 
 from lightrft.rollout.server.media import from_bytes
-from lightrft.rollout.vllm.setup import video_facts
+from lightrft.rollout.vllm.setup import vllm_video_metadata
 
 
 @VIDEO_LOADER_REGISTRY.register("lightrft")
 class ChosenFrames(VideoLoader):
+    """vLLM's loader for the videos that `to_uri` encodes."""
+
     @classmethod
     def load_bytes(cls, data: bytes, **options: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        """Return the frames [frames, height, width, 3] and their metadata."""
         video = from_bytes("video", data)
-        return video.data, video_facts(video)
+        return video.data, vllm_video_metadata(video)
 
 
 @MEDIA_CONNECTOR_REGISTRY.register("lightrft")
 class Connector(MediaConnector):
-    """The token endpoint does not pass on `--media-io-kwargs`, which would otherwise choose the loader."""
+    """Selects `ChosenFrames`. The token endpoint does not pass on `--media-io-kwargs`, which would otherwise do so."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options | {"media_io_kwargs": {"video": {"video_backend": "lightrft"}}})

@@ -22,7 +22,7 @@ class WeightLoader:
 
     @torch.no_grad()
     def load_bucket(self, tensors: dict[str, Tensor] | None = None, file: str = "", content: str = "") -> None:
-        """From tensors, a safetensors file, or the base64 of one. A name that the model passes over is an error."""
+        """Load weights from tensors, a safetensors file, or the base64 of one. A name that vLLM ignores is an error."""
         model = self.model_runner.get_model()
         for name, value in (tensors or (load_file(file) if file else load(base64.b64decode(content)))).items():
             loaded = model.load_weights([(name, value)])
@@ -30,7 +30,7 @@ class WeightLoader:
                 raise KeyError(f"vLLM's model has no weight named {name}")
 
     def adaptable_layers(self, layers: list[str], lora_rank: int) -> list[str]:
-        """Those of `layers` to which this engine would apply a LoRA adapter of that rank."""
+        """Return those of `layers` to which this engine would apply a LoRA adapter of that rank."""
         model, settings = self.model_runner.get_model(), self.model_runner.lora_config
         if settings is None or lora_rank > settings.max_lora_rank:
             return []

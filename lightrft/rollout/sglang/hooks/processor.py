@@ -26,6 +26,8 @@ from lightrft.types import Prompt
 
 
 class FamilyProcessor(BaseMultimodalProcessor):
+    """SGLang's multimodal processor for the Qwen families, which calls `Family.process`."""
+
     models = (
         Qwen2AudioForConditionalGeneration,
         Qwen2_5OmniThinkerForConditionalGeneration,
@@ -42,6 +44,7 @@ class FamilyProcessor(BaseMultimodalProcessor):
             self.skeleton = getattr(transformers, family.model_class)(family.config)
 
     async def process_mm_data_async(self, input_text: list[int], request_obj: Any, **_: Any) -> Any:
+        """Expand a request's placeholders, and build its media items and positions."""
         return await asyncio.wrap_future(self.worker.submit(self._process, list(input_text), request_obj))
 
     def _process(self, unexpanded: list[int], request: Any) -> Any:
@@ -53,14 +56,17 @@ class FamilyProcessor(BaseMultimodalProcessor):
         ids = inputs.pop("input_ids")[0]
         prompt = Prompt("request", {}, [], text, ids.tolist(), media, inputs)
 
-        places, items = {token: (ids == token).nonzero()[:, 0] for token in self.kinds}, []
+        unused = {token: (ids == token).nonzero()[:, 0] for token in self.kinds}  # placeholders that no item has yet
+        items = []
         for item in self.family.items(prompt):
-            own, places[item.token_id] = places[item.token_id].tensor_split([self._rows(item)])
-            items.append(self._as_sglangs(item, own))
-        output = MultimodalProcessorOutput(mm_items=sorted(items, key=lambda own: own.offsets), input_ids=ids.tolist())
+            indices, unused[item.token_id] = unused[item.token_id].tensor_split([self._rows(item)])
+            items.append(self._to_mm_item(item, indices))
+        items.sort(key=lambda mm_item: mm_item.offsets)
+        output = MultimodalProcessorOutput(mm_items=items, input_ids=ids.tolist())
         for token, kind in self.kinds.items():
             setattr(output, "im_token_id" if kind == "image" else f"{kind}_token_id", token)
-        if (positions := self.family.positions(self.skeleton, prompt)).ndim == 2:
+        positions = self.family.positions(self.skeleton, prompt)
+        if positions.ndim == 2:
             output.mrope_positions, output.mrope_position_delta = positions, positions.max().view(1, 1) + 1 - len(ids)
         return output
 
@@ -69,10 +75,10 @@ class FamilyProcessor(BaseMultimodalProcessor):
             return token_count(int(item.tensors.get("frames", item.tensors["mel"].shape[1])))
         return len(item.tensors["patches"]) // int(self.family.config.vision_config.spatial_merge_size) ** 2
 
-    def _as_sglangs(self, item: Item, places: Tensor) -> Any:
+    def _to_mm_item(self, item: Item, indices: Tensor) -> Any:
         """An item's placeholders may lie in several runs, between timestamps or between pieces of its sound."""
         kind, tensors = self.kinds[item.token_id], dict(item.tensors)
-        runs = places.tensor_split((places.diff() > 1).nonzero()[:, 0] + 1)
+        runs = indices.tensor_split((indices.diff() > 1).nonzero()[:, 0] + 1)
         feature = tensors.pop("mel" if kind == "audio" else "patches").clone()
         return MultimodalDataItem(
             modality=Modality[kind.upper()],
