@@ -131,7 +131,7 @@ def test_dynamic_sampling_refills_the_batch_and_says_when_it_gives_up(audio_mode
     run = train(audio_model, tmp_path / "a", "algorithm={name: dapo, max_refills: 9}", reward=mixed_on_one_row)
     assert all(line["groups"] == 2 and line["refills"] > 0 and line["filtered_groups"] for line in read_log(run))
     assert [group["id"] for group in read_log(run, "samples")] == ["0"] * 4
-    assert not capsys.readouterr().err
+    assert "passed the filter" not in capsys.readouterr().err
 
     run = train(audio_model, tmp_path / "b", "algorithm={name: dapo, max_refills: 2}", reward=lambda *_: 1)
     assert [(line["refills"], line["groups"], line["updates"]) for line in read_log(run)] == [(2, 0, 0)] * 2

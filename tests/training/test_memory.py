@@ -121,6 +121,25 @@ def test_the_advice_names_the_fewest_keys_and_they_fit(plan_7b, gigabytes, overr
     assert all(plan_7b(gigabytes, *overrides, *keys.split()).fits for keys in answers)
 
 
+def test_offloading_needs_a_host_that_can_hold_it(plan_7b):
+    plans = [
+        plan_7b(0, "train.offload=true", device=Device("a GPU", 190 * GIB, True, torch.bfloat16, 1, host * GIB))
+        for host in (256, 64)
+    ]
+    assert [plan.fits for plan in plans] == [True, False]
+    assert "The host has only 64.0 GiB" in plans[1].summary()
+    assert "train.offload=false" in advice(plans[1], plan_7b.workload)
+
+
+def test_eval_is_told_that_4_bits_fit(plan_7b):
+    config = plan_7b(16).config
+    config.model = config.model.model_copy(update={"train": []})
+    workload = Workload("eval", plan_7b.workload.family, None, ROWS)
+    plan = make_plan(config, workload, named_gpu(config.model, 16, 1))
+    assert not plan.fits
+    assert advice(plan, workload).startswith("It fits with model.quantize=nf4 (")
+
+
 def test_check_plans_for_a_gpu_that_is_not_there(text_model, tmp_path, capsys, no_weights):
     write_rows(rows := tmp_path / "rows.jsonl", [{"prompt": "Hi", "answer": "a", "chosen": "a", "rejected": "b"}])
     (config := tmp_path / "config.yaml").write_text(json.dumps({"model": {"path": str(text_model)}}))

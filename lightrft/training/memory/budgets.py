@@ -15,6 +15,8 @@ _MICRO_BATCHES = (4096, 3072, 2048, 1536, 1024, 768, 512, 256)
 _CPU_WORKING_BYTES, _CPU_KV_BYTES = 1.5 * GIB, 2.5 * GIB
 _SAMPLING_SHARE = 0.85  # of the free room: a cache that grows and shrinks leaves gaps in the allocator
 _CPU_ENGINE_KV_GB = 1.0
+# An engine gets at least this where there is room: on a large GPU, vLLM's own profiling reserves more to work in.
+_GENEROUS_ENGINE_SHARE = 0.4
 
 
 def make_plan(config: Config, workload: Workload, device: Device) -> Plan:
@@ -85,6 +87,9 @@ class _Planner:
         elif self.sampled and not rollout.url:  # on a CPU it never sleeps
             resident = added(resident, {"engine": self._engine_weights() + (kv_cache_gb or _CPU_ENGINE_KV_GB) * GIB})
 
+        if host > self.device.host_total:
+            obstacle = f"The host has only {self.device.host_total / GIB:.1f} GiB of memory for each process."
+
         if state.reward_model and (judged := workload.train or workload.eval):
             extra["reward"] = self.phases.scoring(judged, tokens)
         if workload.train:
@@ -115,16 +120,20 @@ class _Planner:
 
         The room is what the trainer leaves once Adam's moments exist, though the engine starts before they do.
         """
-        rollout, whole = self.config.rollout, self.device.total
+        rollout, gpu_bytes = self.config.rollout, self.device.total
         fixed = self._engine_weights() + ENGINE_WORKING_BYTES
         outside = ENGINE_WORKING_BYTES if rollout.engine == "sglang" else 0  # vLLM's share holds its working memory
         if rollout.memory_share:
-            awake = rollout.memory_share * whole + outside
+            awake = rollout.memory_share * gpu_bytes + outside
             return rollout.memory_share, awake, awake >= fixed + self.one_sample
         if rollout.kv_cache_gb and rollout.engine == "vllm":
             return None, fixed + rollout.kv_cache_gb * GIB, True
-        batches = (prompts * (rows.prompt + s.samples * rows.completion) for rows, s, prompts in self.sampled.values())
-        room = self.device.usable - total(self.state.resident) - fixed - 0.01 * whole  # the share is rounded up
-        keys = (rollout.kv_cache_gb or 0) * GIB or max(self.one_sample, min(room, self.per_token * max(batches)))
-        share = math.ceil(100 * (fixed + keys - outside) / whole) / 100
-        return min(share, 1.0), share * whole + outside, True
+        step_tokens = max(
+            prompts * (rows.prompt + sampling.samples * rows.completion)
+            for rows, sampling, prompts in self.sampled.values()
+        )
+        wanted = max(self.per_token * step_tokens, _GENEROUS_ENGINE_SHARE * gpu_bytes - fixed)
+        room = self.device.usable - total(self.state.resident) - fixed - 0.01 * gpu_bytes  # the share is rounded up
+        keys = (rollout.kv_cache_gb or 0) * GIB or max(self.one_sample, min(room, wanted))
+        share = math.ceil(100 * (fixed + keys - outside) / gpu_bytes) / 100
+        return min(share, 1.0), share * gpu_bytes + outside, True

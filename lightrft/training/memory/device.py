@@ -1,5 +1,6 @@
 """The device that a plan is for. Only its total memory counts, never what is free, so a machine always plans alike."""
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Device:
     is_gpu: bool
     dtype: torch.dtype
     count: int = 1
+    host_total: float = math.inf  # bytes of host memory for each process, where that is known
 
     @property
     def usable(self) -> float:
@@ -45,11 +47,12 @@ def named_gpu(settings: ModelConfig, gigabytes: float, count: int) -> Device:
 def real_device(settings: ModelConfig) -> Device:
     """This process's device. Every rank must call it: they all plan for the smallest, so that their budgets agree."""
     device, dtype = choose_hardware(settings)
+    name, total = "this CPU", host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    host_total = min(distributed.gather(total))
     if device.type == "cuda":
         name, total = torch.cuda.get_device_name(device), torch.cuda.get_device_properties(device).total_memory
-    else:
-        name, total = "this CPU", host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Device(name, min(distributed.gather(total)), device.type == "cuda", dtype, distributed.world_size())
+    total = min(distributed.gather(total))
+    return Device(name, total, device.type == "cuda", dtype, distributed.world_size(), host_total)
 
 
 def host_memory() -> int:

@@ -33,7 +33,7 @@ class Plan:
     budgets: Budgets
     phases: dict[str, Parts]
     host: float  # bytes that each rank of a GPU run keeps in host memory
-    obstacle: str | None = None  # a budget of the user's that cannot hold one sample
+    obstacle: str | None = None  # why it cannot run, whatever the peak: a budget of the user's, or the host
 
     @property
     def peak(self) -> float:

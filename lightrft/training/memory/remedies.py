@@ -50,6 +50,7 @@ def _harmless_keys(plan: Plan) -> list[str]:
         "train.parallel=fsdp": device.count > 1 and not train.shards_weights,
         "train.zero_stage=3": train.parallel == "deepspeed" and not train.shards_weights,
         "train.offload=true": device.is_gpu and not train.offload,
+        "train.offload=false": train.offload,
     }
     return [key for key, applies in keys.items() if applies]
 
@@ -79,8 +80,15 @@ def _fewest(keys: list[str], plan: Plan, workload: Workload, most: int) -> tuple
 
 def _planned_with(keys: tuple[str, ...], plan: Plan, workload: Workload) -> Plan | None:
     """None if the keys do not go together, or do not go with this model."""
+    settings = plan.config.model_dump(exclude_unset=True)
+    if workload.command == "eval":  # nothing trains, which a config cannot say
+        settings["model"] |= {"train": ["projector"], "lora": None}
     try:
-        config = Config.load(plan.config.model_dump(exclude_unset=True), keys)
+        config = Config.load(settings, keys)
+        if workload.command == "eval":
+            config.model = config.model.model_copy(update={"train": [], "lora": plan.config.model.lora})
+        if config.model.quantize and config.rollout.engine != "builtin":
+            return None
         check_sharding(config, workload.family)
     except UserError:
         return None
