@@ -139,7 +139,7 @@ def test_clips_past_thirty_seconds_are_refused_or_cropped_with_a_count(family, c
 def test_a_long_prompt_is_reported_with_its_expanded_length(family):
     rows = [{"prompt": "Hi", "audio": noise(64_000)}]
     length = len(prompts_for(family, rows)[0].token_ids)
-    with pytest.raises(UserError, match=f"has {length} tokens with its media"):
+    with pytest.raises(UserError, match=f"has {length} tokens with its media.*Raise that"):
         checked(rows, family, max_prompt_tokens=length - 1)
     assert checked(rows, family, max_prompt_tokens=length).usable == [0]
 

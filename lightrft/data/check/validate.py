@@ -107,7 +107,7 @@ def _check_length(prompt: Prompt, limit: int | None) -> None:
     if limit and len(prompt.token_ids) > limit:
         raise UserError(
             f"the prompt has {len(prompt.token_ids)} tokens with its media, over data.max_prompt_tokens ({limit}). "
-            f"Set data.max_prompt_tokens={len(prompt.token_ids)} or more to keep the row"
+            "Raise that, or set it to null"
         )
 
 
