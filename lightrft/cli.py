@@ -98,11 +98,15 @@ def compose(
     encoder: Annotated[str, typer.Option(help="A Whisper model: a hub name or a folder.")],
     llm: Annotated[str, typer.Option(help="A Llama, Mistral or Qwen2 chat model.")],
     out: NewFolder,
+    centre_on: Annotated[
+        str | None,
+        typer.Option(metavar="ROWS", help="Centre the encoder's outputs on these rows' clips, for faster learning."),
+    ] = None,
 ) -> None:
     """Join a Whisper encoder and a chat LLM into a Qwen2-Audio checkpoint."""
     from lightrft.commands.compose import compose_model
 
-    compose_model(encoder, llm, out)
+    compose_model(encoder, llm, out, centre_on)
 
 
 @app.command()
@@ -112,7 +116,7 @@ def export(
     float32: Annotated[bool, typer.Option("--float32", help="Write the trained weights unrounded.")] = False,
     adapter: Annotated[bool, typer.Option("--adapter", help="Write the LoRA adapter, for PEFT, instead.")] = False,
 ) -> None:
-    """Write a run's newest checkpoint as a model that stock transformers loads."""
+    """Write a run's newest checkpoint as a model that Hugging Face transformers loads."""
     from lightrft.commands.export import export_run
 
     export_run(run, out, float32, adapter)
@@ -145,5 +149,6 @@ def serve(
 
 
 def main() -> None:
+    """Run the command line. Our own errors end it with a message and an exit code, not a traceback."""
     with reported():
         app(prog_name="lightrft")

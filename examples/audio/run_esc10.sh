@@ -6,12 +6,10 @@ source "$(dirname "$0")/../environment.sh"
 out="${OUT:-runs/esc10}"
 
 python "$ROOT/examples/audio/esc10.py" "$1" "$out/data"
-[ -d "$out/base" ] || lightrft compose --encoder openai/whisper-tiny --llm HuggingFaceTB/SmolLM2-135M-Instruct "$out/base"
-if [ ! -d "$out/format/model" ]; then
-    python "$ROOT/examples/audio/centre.py" "$out/base" "$out/data/train.jsonl"
-    lightrft sft "$ROOT/configs/esc10_format.yaml" \
-        model.path="$out/base" data.train="$out/data/format.jsonl" output="$out/format"
-fi
+[ -d "$out/base" ] || lightrft compose --encoder openai/whisper-tiny --llm HuggingFaceTB/SmolLM2-135M-Instruct \
+    --centre-on "$out/data/train.jsonl" "$out/base"
+[ -d "$out/format/model" ] || lightrft sft "$ROOT/configs/esc10_format.yaml" \
+    model.path="$out/base" data.train="$out/data/format.jsonl" output="$out/format"
 run=("$ROOT/configs/esc10.yaml" data.train="$out/data/train.jsonl" data.eval="$out/data/test.jsonl" output="$out/grpo" "${@:2}")
 lightrft train "${run[@]}" model.path="$out/format/model"
 exec lightrft eval "${run[@]}" model.path="$out/grpo" --blind

@@ -1,19 +1,27 @@
 """Join a pretrained Whisper encoder and a chat LLM into a checkpoint with Qwen2-Audio's architecture."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from lightrft.config.data import DataConfig
+from lightrft.config.model import ModelConfig
+from lightrft.data.dataset import Dataset
 from lightrft.errors import UserError
+from lightrft.models.families import load_family
 from lightrft.models.families.qwen2_audio import Qwen2Audio
+from lightrft.models.policy import Policy
 from lightrft.models.source import load_weights, model_folder, read_config
+from lightrft.utils.cache import digest
 from lightrft.utils.console import log, quiet_libraries
 from lightrft.utils.files import require_unused, written_aside
 
+_MAX_CENTRING_ROWS = 1500  # their encoder outputs are all in memory at once
 _ENCODER_KEYS = (
     "num_mel_bins", "d_model", "encoder_layers", "encoder_attention_heads", "encoder_ffn_dim",
     "activation_function", "max_source_positions",
@@ -40,12 +48,15 @@ _FLATTEN_MESSAGES = """\
 {%- set messages = flat.messages -%}"""
 
 
-def compose_model(encoder: str, llm: str, out: Path) -> None:
-    """On text the result has the LLM's logits. Its projector is new, so it hears nothing until that is trained."""
+def compose_model(encoder: str, llm: str, out: Path, centre_on: str | None = None) -> None:
+    """Write a Qwen2-Audio checkpoint that has the LLM's logits on text, and a new, untrained projector.
+
+    `centre_on` names a data source on whose clips the encoder's outputs get a mean of 0.
+    """
     quiet_libraries()
     require_unused(out)
     whisper_config, llm_config = read_config(model_folder(encoder)), read_config(model_folder(llm))
-    _check_parts(encoder, whisper_config, llm, llm_config)
+    _validate_parts(encoder, whisper_config, llm, llm_config)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder(llm))
     if not isinstance(tokenizer.chat_template, str):
         raise UserError(f"--llm {llm} has no chat template. Choose its chat or instruct form.")
@@ -75,11 +86,50 @@ def compose_model(encoder: str, llm: str, out: Path) -> None:
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
         config.save_pretrained(folder)
         language.generation_config.save_pretrained(folder)
-        transformers.Qwen2AudioProcessor(extractor, _as_is(tokenizer), chat_template=template).save_pretrained(folder)
+        processor = transformers.Qwen2AudioProcessor(extractor, _generic_tokenizer(tokenizer), chat_template=template)
+        processor.save_pretrained(folder)
+        if centre_on is not None:
+            _centre_encoder(folder, centre_on)
     log(f"Composed {out} from {encoder} and {llm}. Its projector is untrained: list it in model.train.")
 
 
-def _check_parts(encoder: str, whisper: Any, llm: str, config: Any) -> None:
+@torch.no_grad()
+def _centre_encoder(folder: Path, source: str) -> None:
+    """Subtract the encoder's mean output on the source's clips, and start the projector at the mean word embedding.
+
+    Whisper's outputs share a mean five times as large as what tells everyday sounds apart. Left in, it turns each
+    update of the projector into the same shift of every clip. No label is read.
+    """
+    family = load_family(ModelConfig(path=str(folder), device="cpu"))
+    dataset = Dataset(source, "--centre-on", DataConfig(crop_audio=True), family)
+    model = Policy(family).model
+    rows = dataset.usable[:: math.ceil(len(dataset.usable) / _MAX_CENTRING_ROWS)]
+    features: dict[Any, Tensor] = {}  # [tokens, width], once for each clip, however many rows have it
+    cropped = 0
+    for index in rows:
+        try:
+            prompt = dataset.prompt(index)
+        except UserError as error:
+            raise UserError(f"--centre-on {source}, row {index + 1}: {error}") from None
+        for clip, item in zip(prompt.media, family.items(prompt), strict=True):
+            key = clip.source, digest([clip.data])
+            if key not in features:
+                features[key] = family.encode(model, item)
+                cropped += clip.cropped
+    if not features:
+        raise UserError(f"--centre-on {source} has no clips. Name rows that have an 'audio' column.")
+
+    file, scratch = folder / "model.safetensors", folder / "model.partial"
+    weights = load_file(file)
+    weights["audio_tower.layer_norm.bias"] -= torch.cat(list(features.values())).mean(0)
+    weights["multi_modal_projector.linear.bias"][:] = model.get_input_embeddings().weight.mean(0)
+    save_file(weights, scratch, metadata={"format": "pt"})  # the loaded weights may still map `file`
+    scratch.replace(file)
+    note = f" {cropped:,} of the clips were cropped to {family.longest_audio:g} s." if cropped else ""
+    log(f"Centred the encoder on {len(features):,} clips, from {len(rows):,} of {len(dataset.rows):,} rows.{note}")
+
+
+def _validate_parts(encoder: str, whisper: Any, llm: str, config: Any) -> None:
     if whisper.model_type != "whisper":
         raise UserError(f"--encoder {encoder} is a {whisper.model_type} model. Choose a Whisper model.")
     unlike_qwen2 = any(getattr(config, key, None) for key in ("attention_bias", "mlp_bias", "sliding_window"))
@@ -90,8 +140,8 @@ def _check_parts(encoder: str, whisper: Any, llm: str, config: Any) -> None:
         )
 
 
-def _as_is(tokenizer: Any) -> Any:
-    """Under a class that loads tokenizer.json unchanged, whatever the model's type suggests."""
+def _generic_tokenizer(tokenizer: Any) -> Any:
+    """Wrap the tokenizer in a class that loads tokenizer.json unchanged, whatever the model's type suggests."""
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer,
         model_max_length=tokenizer.model_max_length,
@@ -101,7 +151,7 @@ def _as_is(tokenizer: Any) -> Any:
 
 
 def _as_qwen2(language: Any, vocabulary: int) -> dict[str, Tensor]:
-    """The same function under qwen2's names: zero QKV biases, an output head of its own, rows for new tokens."""
+    """Convert an LLM's weights to qwen2's layout: zero QKV biases, an untied output head, rows for new tokens."""
     weights = dict(language.state_dict())
     for name, weight in list(weights.items()):
         if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")):
@@ -114,7 +164,7 @@ def _as_qwen2(language: Any, vocabulary: int) -> dict[str, Tensor]:
 
 
 def _new_projector(whisper: Any, embeddings: Tensor) -> dict[str, Tensor]:
-    """Random, and scaled so that a clip's rows begin about as large as a word's."""
+    """Initialise the projector at random, scaled so that audio embeddings begin about as large as words'."""
     norm = whisper.layer_norm
     feature_norm = (norm.weight.float().square() + norm.bias.float().square()).sum().sqrt().item()
     shape = (embeddings.shape[1], len(norm.weight))
