@@ -1,74 +1,100 @@
-"""Signs that a run is not learning, in plain words and with the setting to try. They never stop it."""
+"""Warnings that a run is not learning, each with the config key to change. They never stop the run."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-_WINDOW = 5  # steps that a sign is averaged over
+_WINDOW = 5  # steps that a trend is averaged over
 _FLAT, _TRUNCATED, _SOLVED = 0.9, 0.5, 0.9  # shares
 _COLLAPSED = 0.1  # of the first steps' entropy
 _KL_GROWING, _KL_OF_A_COMPLETION, _KL_TOO_FAR = 0.5, 4.0, 5.0  # nats
+_LOSS_MARGIN = 3.0  # nats above twice the lowest loss, so that noise around a small loss is no divergence
 
-Line = dict[str, Any]
+Line = dict[str, Any]  # one step's metrics
 
 
 class Health:
-    """Give it a run's metrics in order. `found` holds, for each sign, the wording and steps of its latest spell."""
+    """Watches a run's metrics, step by step, for signs that it is not learning.
+
+    `found` holds each kind of warning's text, and the first and last step of its latest occurrence.
+    """
 
     def __init__(self, environment: dict[str, Any], earlier: list[Line]) -> None:
-        self.minds_flat = environment.get("preset", {}).get("advantage") not in ("gae", "webrl", "reinforce")
-        self.weights: dict[str, float] = environment.get("rewards", {})
-        self.first: list[Line] = []
-        self.last: deque[Line] = deque(maxlen=3 * _WINDOW)
+        self.needs_mixed_groups = environment.get("preset", {}).get("advantage") not in ("gae", "webrl", "reinforce")
+        self.reward_weights: dict[str, float] = environment.get("rewards", {})
+        self.first_lines: list[Line] = []
+        self.last_lines: deque[Line] = deque(maxlen=3 * _WINDOW)
+        self.lowest_loss = math.inf
+        self.previous_step: int | None = None
         self.found: dict[str, dict[str, Any]] = {}
         for line in earlier:
             self.observe(line)
 
     def observe(self, line: Line) -> list[str]:
-        """The signs that show for the first time."""
-        if "reward" not in line:
-            return []
-        self.first += [line] * (len(self.first) < _WINDOW)
-        self.last.append(line)
-        signs = dict(self._signs()) if len(self.last) >= _WINDOW else {}
-        new = [text for kind, text in signs.items() if kind not in self.found]
-        for kind, text in signs.items():
-            was = self.found.get(kind)
-            first = was["first"] if was and was["last"] == self.last[-2]["step"] else line["step"]
+        """Record one step's metrics, and return the warnings that apply for the first time."""
+        warnings = dict(self._step_warnings(line))
+        if "reward" in line:
+            if len(self.first_lines) < _WINDOW:
+                self.first_lines.append(line)
+            self.last_lines.append(line)
+            if len(self.last_lines) >= _WINDOW:
+                warnings.update(self._trend_warnings())
+        new = [text for kind, text in warnings.items() if kind not in self.found]
+        for kind, text in warnings.items():
+            earlier = self.found.get(kind)
+            first = earlier["first"] if earlier and earlier["last"] == self.previous_step else line["step"]
             self.found[kind] = {"text": text, "first": first, "last": line["step"]}
+        self.previous_step = line["step"]
         return new
 
-    def _signs(self) -> Iterator[tuple[str, str]]:
-        lines = list(self.last)
+    def _step_warnings(self, line: Line) -> Iterator[tuple[str, str]]:
+        """What one step shows by itself, and so is reported at once."""
+        for key, section, which in (("truncated", "rollout", "sampled"), ("eval/truncated", "eval", "held-out")):
+            if (line.get(key) or 0) > _TRUNCATED:
+                advice = (
+                    f"Raise {section}.max_new_tokens if the answers need more. If they never stop, lower it to save "
+                    "time, and teach their form with `lightrft sft`. If training made them so, lower train.lr."
+                )
+                yield key, f"Most {which} completions are truncated ({line[key]:.0%}) before they end. {advice}"
+        loss = line.get("loss")
+        if loss is not None and "reward" not in line:  # RL's loss says nothing about learning
+            if loss > 2 * self.lowest_loss + _LOSS_MARGIN:
+                advice = "Lower train.lr, or raise rollout.prompts, and start again in a new output folder."
+                yield "loss", f"The loss is diverging, from {self.lowest_loss:.3g} to {loss:.3g}. {advice}"
+            self.lowest_loss = min(self.lowest_loss, loss)
+
+    def _trend_warnings(self) -> Iterator[tuple[str, str]]:
+        """What the last steps of an RL run show together."""
+        lines = list(self.last_lines)
         recent, before = lines[-_WINDOW:], lines[:-_WINDOW]
         score = next(key for key in ("success", "accuracy", "reward") if key in recent[-1])
-        best = sum(weight for weight in self.weights.values() if weight > 0) if score == "reward" else 1
+        best = sum(weight for weight in self.reward_weights.values() if weight > 0) if score == "reward" else 1
         is_solved = 0 < _SOLVED * best <= _mean(recent, score) <= best
         if any(line.get("skipped_updates") for line in recent):
             yield "skipped", "Updates were skipped, because the loss or its gradient was not finite. Lower train.lr."
-        if self.minds_flat and (flat := _mean(recent, "flat_groups")) >= _FLAT:
+        flat = _mean(recent, "flat_groups")
+        if self.needs_mixed_groups and flat >= _FLAT:
             advice = (
                 "The model now gets these rows right: stop here, or add harder ones."
                 if is_solved
                 else "In a new run, raise rollout.temperature or rollout.samples, or use rows that it can get right."
             )
             yield "flat", f"Nearly all groups are flat ({flat:.0%}): equal rewards teach nothing. {advice}"
-        if (truncated := _mean(recent, "truncated")) > _TRUNCATED:
-            advice = "Raise rollout.max_new_tokens, or ask for a shorter answer."
-            yield "truncated", f"Most completions are truncated ({truncated:.0%}) before they end. {advice}"
         for key in (key for key in recent[-1] if key.startswith("reward/")):
             name = key.removeprefix("reward/")
-            if self.weights.get(name, 1) > 0 and all(line.get(key) == 0 for line in lines):
+            if self.reward_weights.get(name, 1) > 0 and all(line.get(key) == 0 for line in lines):
                 advice = "Set report.print_samples=true to see what it is given, or teach the form with `lightrft sft`."
                 yield key, f"The reward '{name}' never fires: it has been 0 for {len(lines)} steps. {advice}"
-        was, entropy = _mean(self.first, "entropy"), _mean(recent, "entropy")
-        if 0 < entropy < _COLLAPSED * was and not is_solved:
+        initial, entropy = _mean(self.first_lines, "entropy"), _mean(recent, "entropy")
+        if 0 < entropy < _COLLAPSED * initial and not is_solved:
             advice = "Lower train.lr, or in a new run raise algorithm.kl.coef or algorithm.entropy.coef."
-            yield "entropy", f"Entropy is collapsing, from {was:.2g} to {entropy:.2g}, so it stops exploring. {advice}"
+            change = f"from {initial:.2g} to {entropy:.2g}"
+            yield "entropy", f"Entropy is collapsing, {change}, so the policy stops exploring. {advice}"
         kl = _mean(recent, "kl")
         # A short answer moves a token by a nat or two just by becoming sure.
-        is_large = kl > _KL_GROWING and kl * (recent[-1].get("length") or float("inf")) > _KL_OF_A_COMPLETION
+        is_large = kl > _KL_GROWING and kl * (recent[-1].get("length") or math.inf) > _KL_OF_A_COMPLETION
         if kl > _KL_TOO_FAR or (is_large and before and kl > 2 * _mean(before, "kl")):
             advice = "Lower train.lr, or in a new run raise algorithm.kl.coef or set algorithm.kl.target."
             yield "kl", f"KL is running away: {kl:.2g} a token from the reference. {advice}"

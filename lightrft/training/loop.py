@@ -40,39 +40,44 @@ _LOST_RANK = "Another rank has ended, or took over train.timeout. The same comma
 def run_training(
     config: Config,
     dataset: Dataset,
-    facts: dict[str, Any],
+    metadata: dict[str, Any],
     plan: Plan,
     make_trainer: Callable[[RunFolder, int], AbstractContextManager[Trainer]],
 ) -> Path:
+    """Claim the run folder, resume or start, train to the last step, export, and return the folder.
+
+    `metadata` identifies the run beside its config. `make_trainer` gets the run folder and the number of steps.
+    """
     check_sinks(config)
     settings = config.train
     steps = settings.steps or math.ceil((settings.epochs or 1) * len(dataset.usable) / config.rollout.prompts)
-    weights = start_fingerprint(config.model)
-    facts = facts | {"data_fingerprint": dataset.fingerprint, "model_fingerprint": weights}
-    run = RunFolder(config, facts, dataset.reader.tokenizer)
+    metadata = metadata | {
+        "data_fingerprint": dataset.fingerprint,
+        "model_fingerprint": start_fingerprint(config.model),
+    }
+    run = RunFolder(config, metadata, dataset.reader.tokenizer)
     with run.claimed(), closing(dataset):
-        newest = distributed.run_on_rank0(lambda: newest_intact(run.path))
-        done = step_of(newest) if newest else 0
+        checkpoint = distributed.run_on_rank0(lambda: newest_intact(run.path))
+        done = step_of(checkpoint) if checkpoint else 0
         if done > steps:
             raise UserError(f"{run.path} is already at step {done}, past train.steps ({steps}).")
         try:
             with make_trainer(run, steps) as trainer:  # before the resume, so that its reference is the original model
                 policy = trainer.learner.policy
                 log(describe_trainable(policy.family, policy.model))
-                if newest:
-                    trainer.restore(newest)
+                if checkpoint:
+                    trainer.restore(checkpoint)
                     log(f"Resuming from step {done} of {steps}.")
                 memory = plan.as_json() | {"budgets": asdict(plan.budgets)}
-                distributed.run_on_rank0(lambda: run.begin(done if newest else None, policy.source, memory))
+                distributed.run_on_rank0(lambda: run.begin(done if checkpoint else None, policy.source, memory))
                 with run.reported():
                     _loop(trainer, run, done, steps)
                     export_results(policy, run.path)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise RunError("\n".join([_NO_MEMORY, str(error), plan.table(), plan.summary()])) from None
-            if distributed.world_size() > 1 and (
-                isinstance(error, torch.distributed.DistError) or "gloo" in str(error)
-            ):
+            is_collective_error = isinstance(error, torch.distributed.DistError) or "gloo" in str(error)
+            if is_collective_error and distributed.world_size() > 1:
                 raise RunError(f"{_LOST_RANK} {str(error).splitlines()[0]}") from None
             raise
     log(f"The model is in {run.path / 'model'}")
@@ -80,9 +85,10 @@ def run_training(
 
 
 def _loop(trainer: Trainer, run: RunFolder, done: int, steps: int) -> None:
-    config, learner, gradients = run.config, trainer.learner, Guard()
-    if done == 0 and (start := _evaluate(trainer, 0)):
-        run.log_metrics(0, start)
+    config, learner, gradient_guard = run.config, trainer.learner, Guard()
+    initial_metrics = _evaluate(trainer, 0) if done == 0 else {}
+    if initial_metrics:
+        run.log_metrics(0, initial_metrics)
     with deferred_signals() as signalled, progress(done, steps) as show:
         for step in range(done + 1, steps + 1):
             started = time.perf_counter()
@@ -98,12 +104,12 @@ def _loop(trainer: Trainer, run: RunFolder, done: int, steps: int) -> None:
             run.log_metrics(step, metrics)
             trainer.check(step, metrics)
             fault = "A gradient was not finite and was skipped" if metrics["skipped_updates"] else None
-            gradients.observe(fault, lambda: "Lower train.lr, or look for extreme rewards.")
+            gradient_guard.observe(fault, lambda: "Lower train.lr, or look for extreme rewards.")
 
             if config.train.save_every:
                 trainer.save_if_best(step, metrics)
             stop = signalled()
-            # A resumed run always ends on a checkpoint, or its older one would pass for the final model.
+            # A resumed run always ends on a checkpoint, or an older one would be taken for the final model.
             if stop or _due(step, config.train.save_every) or (step == steps and (config.train.save_every or done)):
                 run.flush_logs()
                 trainer.save(step)
@@ -127,6 +133,10 @@ def _evaluate(trainer: Trainer, step: int) -> Metrics:
 
 
 def _status(metrics: Metrics) -> str:
-    names = next(own for own in (["success"], ["reward", "kl"], ["loss", "accuracy"]) if own[0] in metrics)
+    """The figures of the progress line: an agent's, RL's or a supervised run's, and the speed."""
+    names = next(names for names in (["success"], ["reward", "kl"], ["loss", "accuracy"]) if names[0] in metrics)
     shown = [f"{name} {metrics[name]:.3f}" for name in names if metrics.get(name) is not None]
-    return "  ".join([*shown, f"{metrics['tokens_per_second']:,.0f} tokens/s"])
+    rate = metrics["tokens_per_second"]
+    # The rate counts completion tokens only, so it says little about short answers to long prompts.
+    speed = f"{rate:,.0f} tokens/s" if rate >= 10 else f"{rate:.2g} tokens/s  {metrics['seconds']:,.1f} s/step"
+    return "  ".join([*shown, speed])

@@ -1,5 +1,6 @@
 """The command line, and what it says to mistakes."""
 
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,8 @@ from helpers import noise, read_log, run_command
 
 from lightrft import Config, UserError
 from lightrft.data.sources.files import write_rows
+from lightrft.report.health import Health
+from lightrft.training.loop import _status
 from lightrft.utils.console import log
 
 
@@ -33,7 +36,11 @@ def config(audio_model, tmp_path, monkeypatch):
 def test_train_as_a_process(config):
     command = [sys.executable, "-m", "lightrft", "train", config, "rewards.mine.py:length=0.5", "train.steps=2"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0
+    [warning] = done.stderr.splitlines()  # a random model never stops, and no library adds a line
+    assert warning.startswith("warning: Most sampled completions are truncated")
+    assert "rollout.max_new_tokens" in warning
+    assert "accelerator" not in done.stdout  # DeepSpeed announces one when it is imported
     assert [line["reward/length"] > 0 for line in read_log("run")] == [True, True]
 
 
@@ -41,6 +48,31 @@ def test_sft(config, capsys):
     assert run_command("sft", config) == 0
     assert "does not read rewards.exact, rollout.samples, rollout.max_new_tokens." in capsys.readouterr().err
     assert read_log("run")[0]["loss"] > 0
+
+
+def test_a_diverging_sft_says_so(config, capsys):
+    assert run_command("sft", config, "train.steps=3", "train.lr=10") == 0
+    assert re.search(r"The loss is diverging.*train\.lr", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "warned_at", "key"),
+    [
+        ("loss", [8, 3, 0.34, 8.99, 9], [3], "train.lr"),
+        ("loss", [10.7, 2.9, 0.03, 1.35, 0.01, 1.38], [], ""),  # the noise of a small batch
+        ("truncated", [0.9], [0], "rollout.max_new_tokens"),
+        ("eval/truncated", [0.5, 1, 1], [1], "eval.max_new_tokens"),
+    ],
+)
+def test_a_warning_comes_at_the_first_step_that_shows_it(name, values, warned_at, key):
+    health = Health({}, [])
+    warnings = [health.observe({"step": step, name: value}) for step, value in enumerate(values)]
+    assert [step for step, texts in enumerate(warnings) if texts] == warned_at
+    assert all(key in text for texts in warnings for text in texts)
+
+
+def test_a_slow_step_shows_its_speed():
+    assert _status({"loss": 1, "tokens_per_second": 8 / 40, "seconds": 40}) == "loss 1.000  0.2 tokens/s  40.0 s/step"
 
 
 @pytest.mark.parametrize(
