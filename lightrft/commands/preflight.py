@@ -1,4 +1,4 @@
-"""All that can be known to be wrong before any weights load."""
+"""Validation of a config and its data, before any weights load."""
 
 from collections.abc import Callable
 from functools import partial
@@ -31,34 +31,36 @@ _WEIGHTS = (".safetensors", ".pt")
 
 
 def open_inputs(config: Config, rows: Rows | None, eval_rows: Rows | None) -> tuple[Family, Dataset, Dataset | None]:
-    """The model's family, and the training and evaluation sets, not yet checked."""
+    """Open the model's family and the training and evaluation sets. Their rows are not yet validated."""
     source = config.data.train if rows is None else rows
     eval_source = config.data.eval if eval_rows is None else eval_rows
     if source is None:
         raise UserError("The config key 'data.train' is required.")
     if eval_source is None and config.eval != EvalConfig() and "eval" not in config.data.model_fields_set:
-        raise UserError("The eval settings have no effect without data.eval. Set it to a file, or to null.")
+        raise UserError("The eval settings have no effect without data.eval. Set it to a file, or remove them.")
     if config.agent and config.agent.curriculum:
         find_proposer(config.agent.curriculum)
     family = open_family(config)
-    names, held_out = (source_names(own, config.data) for own in (source, eval_source))
-    for key, among in (("split", names), ("subset", [name.partition("#")[0] for name in names + held_out])):
-        if getattr(config.data, key) and not any(map(has_splits, among)):
+    train_names, eval_names = source_names(source, config.data), source_names(eval_source, config.data)
+    without_splits = [name.partition("#")[0] for name in train_names + eval_names]
+    for key, names in (("split", train_names), ("subset", without_splits)):
+        if getattr(config.data, key) and not any(map(has_splits, names)):
             raise UserError(f"data.{key} has no effect, because it applies to no folder or hub data set. Remove it.")
     kind = Tasks if config.agent else Dataset
     eval_set = None if eval_source is None else kind(eval_source, "eval_dataset", config.data, family, held_out=True)
     dataset = kind(source, "dataset", config.data, family)
-    if eval_set and held_out:
-        _require_own_split(dataset, eval_set)
+    if eval_set and eval_names:
+        _require_separate_split(dataset, eval_set)
     return family, dataset, eval_set
 
 
 def open_held_out(config: Config, family: Family) -> Dataset:
+    """Open `data.eval`, as rows or as an agent's tasks."""
     return (Tasks if config.agent else Dataset)(config.data.eval, "data.eval", config.data, family, held_out=True)
 
 
-def _require_own_split(dataset: Dataset, eval_set: Dataset) -> None:
-    """A file or a split that is named twice may be meant. One that was picked for the user is not."""
+def _require_separate_split(dataset: Dataset, eval_set: Dataset) -> None:
+    """Refuse a default evaluation split that is also trained on. A file or split that the user names twice is fine."""
     trained = {Path(table.name).resolve() for table in dataset.tables}
     for name, rows in eval_set.sources:
         table, _ = eval_set.place(rows.start)
@@ -70,25 +72,28 @@ def _require_own_split(dataset: Dataset, eval_set: Dataset) -> None:
 
 
 def open_family(config: Config) -> Family:
-    """The model's family, unless the config asks of it what it cannot do."""
+    """Load the model's family, without weights, and refuse the settings that it does not support."""
     choose_hardware(config.model)
     family = load_family(config.model)
     check_adapter(config.model)
     if config.model.quantize:
         require_extra("bitsandbytes")
-    if not family.kinds and (absent := [part for part in config.model.train if part != "language"]):
-        raise UserError(f"model.train lists {absent[0]}, but {config.model.path} is a text model. Use [language].")
+    media_parts = [part for part in config.model.train if part != "language"]
+    if media_parts and not family.kinds:
+        raise UserError(f"model.train lists {media_parts[0]}, but {config.model.path} is a text model. Use [language].")
     if config.data.video != VideoConfig() and "video" not in family.kinds:
         raise UserError(f"data.video has no effect, because {config.model.path} reads no video.")
     if config.data.video.sound and not family.supports_video_audio:
-        raise UserError(f"data.video.sound is on, but {config.model.path} cannot hear a video. Qwen2.5-Omni can.")
+        raise UserError(
+            f"data.video.sound is on, but {config.model.path} does not support a video's audio. Qwen2.5-Omni does."
+        )
     if config.data.crop_audio and not family.longest_audio:
         raise UserError(f"data.crop_audio has no effect, because {config.model.path} has no limit on a clip's length.")
     return family
 
 
 def revalidated(config: Config) -> Config:
-    """A copy that the run owns. Lists and mappings can be edited in place, which validates nothing."""
+    """Copy a config and validate it again, because editing its lists and mappings in place skips validation."""
     if not isinstance(config, Config):
         raise UserError(f"Expected a Config, not {type(config).__name__}. Use lightrft.Config.load(path or dict).")
     copy = config.model_copy(deep=True)
@@ -99,27 +104,35 @@ def revalidated(config: Config) -> Config:
 def validate_for_rewards(
     config: Config, family: Family, rewards: Rewards, sampling: Sampling, dataset: Dataset, eval_set: Dataset | None
 ) -> list[ValidationReport]:
-    def new_tokens(most: int, prompt: Prompt) -> int:
+    """Validate the rows for RL or evaluation: their media and lengths, and what the rewards and the engine need."""
+
+    def new_tokens(max_new_tokens: int, prompt: Prompt) -> int:
         rewards.check_row(prompt)
         check_prompt(config, family, prompt)
-        return most
+        return max_new_tokens
 
-    sets = [(dataset, sampling.max_new_tokens), *([(eval_set, config.eval.max_new_tokens)] if eval_set else [])]
-    for own, _ in sets:
-        check_columns(own)
-        rewards.check_columns(columns_of(own), own.name)
-    judge = config.reward_settings.model
+    sets = [(dataset, sampling.max_new_tokens)]
+    if eval_set:
+        sets.append((eval_set, config.eval.max_new_tokens))
+    for rows, _ in sets:
+        check_columns(rows)
+        rewards.check_columns(columns_of(rows), rows.name)
+    reward_model = config.reward_settings.model
     checks = [reward.name for reward in rewards.weights if reward.check_row]
-    rules = checks, judge and _stamps(model_folder(judge.path)), config.rollout.engine, bool(config.rollout.url)
-    return [_validate(own, family, partial(new_tokens, most), (most, rules, own.holds_tasks)) for own, most in sets]
+    reward_model_files = reward_model and _stamps(model_folder(reward_model.path))
+    rules = checks, reward_model_files, config.rollout.engine, bool(config.rollout.url)
+    return [
+        _validate(rows, family, partial(new_tokens, limit), (limit, rules, rows.holds_tasks)) for rows, limit in sets
+    ]
 
 
 def validate_for_replies(
     command: str, family: Family, longest_reply: Callable[[Dataset, Prompt], int], *sets: Dataset | None
 ) -> list[ValidationReport]:
-    for own in filter(None, sets):
-        check_columns(own)
-    return [_validate(own, family, partial(longest_reply, own), command) for own in filter(None, sets)]
+    """Validate the rows for `sft` or `reward-model`, whose replies are given."""
+    for dataset in filter(None, sets):
+        check_columns(dataset)
+    return [_validate(dataset, family, partial(longest_reply, dataset), command) for dataset in filter(None, sets)]
 
 
 def validate_rows_for(dataset: Dataset, family: Family, max_new_tokens: int) -> ValidationReport:
@@ -129,9 +142,10 @@ def validate_rows_for(dataset: Dataset, family: Family, max_new_tokens: int) -> 
 
 
 def _validate(dataset: Dataset, family: Family, new_tokens: Callable[[Prompt], int], rules: Any) -> ValidationReport:
-    """`new_tokens` says how many may follow a prompt, or raises a `UserError` for a row that is unfit.
+    """Validate each row, and that it fits the model's context.
 
-    `rules` must hold every value that it depends on, because a row that passed under the same is not checked again.
+    `new_tokens` gives how many tokens may follow a prompt, or raises a `UserError` for a bad row. `rules` is a part of
+    the validation cache's key, so it must hold every value that `new_tokens` depends on.
     """
 
     def fits(index: int, prompt: Prompt) -> int:
@@ -148,11 +162,12 @@ def _validate(dataset: Dataset, family: Family, new_tokens: Callable[[Prompt], i
 
 
 def _stamps(folder: Path) -> list[Any]:
-    """Of a model's config, tokenizer and processor. Its weights may not have been fetched yet."""
+    """File stamps of a model's config, tokenizer and processor. Its weights may not have been fetched yet."""
     files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.endswith(_WEIGHTS))
     return [(file.absolute(), stamp(file)) for file in files]
 
 
 def require_gradient(config: Config, dataset: Dataset) -> None:
+    """Refuse a run in which no trained weight would get a gradient."""
     if "language" not in config.model.train and not (dataset.has_media or dataset.holds_tasks):
         raise UserError(f"model.train leaves out language and {dataset.name} has no media, so nothing would learn.")

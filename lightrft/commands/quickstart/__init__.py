@@ -18,6 +18,7 @@ _ANSWERS_SHOWN = 6
 
 
 def run_quickstart(task: str, out: Path) -> None:
+    """Prepare the task in `out`, train by GRPO, and print held-out answers from before and after."""
     if task not in _TASKS:
         raise UserError(f"Unknown quickstart '{task}'. {suggestion(task, _TASKS)}")
     _claim(out, task)
@@ -30,7 +31,7 @@ def run_quickstart(task: str, out: Path) -> None:
 
 
 def _claim(out: Path, task: str) -> None:
-    """The quickstart goes on in its own folder, and writes over no one else's files."""
+    """Mark `out` as this quickstart's, so that a rerun resumes there and no other files are overwritten."""
     make_folder(out)
     mark = out / _MARK
     if any(out.iterdir()) and not (mark.is_file() and mark.read_text() == task):
@@ -41,10 +42,10 @@ def _claim(out: Path, task: str) -> None:
 def _show_result(run: Path, held_out: list[dict[str, Any]]) -> None:
     scored = [line for line in read_rows(run / "metrics.jsonl") if "eval/accuracy" in line]
     before, after = scored[0], scored[-1]
-    said = {(line["step"], line["id"]): line["completions"][0]["text"] for line in read_rows(run / "eval.jsonl")}
+    answers = {(line["step"], line["id"]): line["completions"][0]["text"] for line in read_rows(run / "eval.jsonl")}
     log(f"\n{'held-out row':<16}{'right answer':<16}{'before':<16}after")
     for row in held_out[:_ANSWERS_SHOWN]:
-        first, last = (json.dumps(said[line["step"], row["id"]]) for line in (before, after))
+        first, last = (json.dumps(answers[line["step"], row["id"]]) for line in (before, after))
         log(f"{row['id']:<16}{row['answer']:<16}{first:<16}{last}")
     accuracy = f"{before['eval/accuracy']:.1%} before, {after['eval/accuracy']:.1%} after"
     log(f"\nHeld-out accuracy on {len(held_out)} rows: {accuracy} {after['step']} steps of GRPO.")

@@ -1,4 +1,4 @@
-"""The audio quickstart: Whisper's ears on SmolLM2 learn to name five kinds of synthetic sound."""
+"""The audio quickstart: Whisper's encoder joined to SmolLM2 learns to name five kinds of synthetic sound."""
 
 from pathlib import Path
 
@@ -18,22 +18,24 @@ _ROWS = {"train": 200, "test": 100}
 
 
 def synthesize(name: str, random: np.random.Generator) -> np.ndarray:
-    """One sound, at a random length, pitch and loudness, over faint noise."""
+    """Synthesize one sound, at a random length, pitch and loudness, over faint noise."""
     time = np.arange(int(random.uniform(0.3, 0.5) * _RATE)) / _RATE
     phase = 2 * np.pi * random.uniform(300, 900) * time
     noise = random.standard_normal(len(time))
-    wave = {
+    waveform = {
         "tone": np.sin(phase),
         "noise": noise / 3,
         "click": noise / 3 * np.exp(-400 * (time % random.uniform(0.06, 0.12))),
         "rise": np.sin(phase * (1 + random.uniform(3, 6) * time)),
         "bell": (np.sin(phase) + np.sin(2.76 * phase) + np.sin(5.4 * phase)) / 3 * np.exp(-9 * time),
     }[name]
-    sound: np.ndarray = random.uniform(0.2, 0.6) * wave + 0.002 * random.standard_normal(len(time))
+    sound: np.ndarray = random.uniform(0.2, 0.6) * waveform + 0.002 * random.standard_normal(len(time))
     return sound
 
 
 def write_sounds(folder: Path, random: np.random.Generator) -> None:
+    """Write the training and held-out clips, and format.jsonl, whose labels are random."""
+
     def save(name: str, file: Path) -> None:
         soundfile.write(file, synthesize(name, random), _RATE)
 

@@ -17,15 +17,17 @@ _ROWS = {"train": 160, "test": 100}
 
 
 def draw_arrow(direction: str, random: np.random.Generator) -> Image.Image:
-    """At a random size, place and colour, and turned by up to 10 degrees."""
+    """Draw an arrow at a random size, place and colour, and turned by up to 10 degrees."""
     turn = 1j ** (DIRECTIONS.index(direction) + random.uniform(-1, 1) / 9)
     corners = _ARROW * turn * random.uniform(50, 90) + complex(*random.uniform(100, _EDGE - 100, 2))
     picture = Image.new("RGB", (_EDGE, _EDGE), "white")
-    ImageDraw.Draw(picture).polygon([(own.real, own.imag) for own in corners], fill=str(random.choice(_COLOURS)))
+    ImageDraw.Draw(picture).polygon([(point.real, point.imag) for point in corners], fill=str(random.choice(_COLOURS)))
     return picture
 
 
 def write_pictures(folder: Path, random: np.random.Generator) -> None:
+    """Write the training and held-out pictures, and their rows."""
+
     def save(direction: str, file: Path) -> None:
         draw_arrow(direction, random).save(file)
 
