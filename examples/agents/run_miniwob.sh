@@ -2,6 +2,7 @@
 # SmolLM2-135M learns two MiniWoB++ pages by WebRL. For a 2-core CPU; it needs the `web` extra and Chromium.
 # Usage: [OUT=folder] [MODEL=name] run_miniwob.sh [key=value ...]
 source "$(dirname "$0")/../environment.sh"
+needs_extra web miniwob
 out="${OUT:-runs/miniwob}"
 pages="$ROOT/examples/agents/miniwob_pages.py"
 

@@ -2,4 +2,5 @@
 # Qwen2.5-Omni-3B on AVQA with QLoRA. For one GPU of 16 GB, even a free notebook's T4, which computes in float32.
 # Usage: run_qwen2_5_omni_qlora.sh [key=value ...]
 source "$(dirname "$0")/../environment.sh"
+needs_extra bitsandbytes bitsandbytes
 exec lightrft train "$ROOT/configs/omni_avqa_qlora.yaml" "$@"

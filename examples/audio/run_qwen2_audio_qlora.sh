@@ -2,4 +2,5 @@
 # Qwen2-Audio-7B-Instruct on AVQA with QLoRA. For one GPU of 16 GB.
 # Usage: run_qwen2_audio_qlora.sh [key=value ...]
 source "$(dirname "$0")/../environment.sh"
+needs_extra bitsandbytes bitsandbytes
 exec lightrft train "$ROOT/configs/r1_aqa_qlora.yaml" "$@"
