@@ -1,18 +1,19 @@
-"""`lightrft eval`. It lies above `training`, because it reads checkpoints and makes the same checks."""
+"""`lightrft eval` and `lightrft.evaluate`: validate the rows, answer those with no stored answer, write the results."""
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lightrft.agents.episodes import open_engine, open_player
-from lightrft.commands.preflight import open_family, open_held_out, validate_for_rewards
+from lightrft.agents.episodes import Player, open_engine, open_player
+from lightrft.agents.tasks import Tasks
+from lightrft.commands.preflight import open_family, open_held_out, revalidated, validate_for_rewards
 from lightrft.config import Config
 from lightrft.config.agent import AgentConfig
 from lightrft.config.rollout import Sampling
@@ -20,11 +21,11 @@ from lightrft.data.check.report import ValidationReport, accept
 from lightrft.data.check.validate import columns_of
 from lightrft.data.dataset import Dataset, Rows, source_names
 from lightrft.errors import RunError, UserError, suggestion
-from lightrft.evaluation.benchmarks import plain_columns, with_prediction
+from lightrft.evaluation.benchmarks import json_columns, with_prediction
 from lightrft.evaluation.blind import STATES, choose_donors, media_keys, prompts_with
-from lightrft.evaluation.folder import EvalFolder
-from lightrft.evaluation.results import record_of, results_of, show_results
-from lightrft.evaluation.sampling import answer, batches_of
+from lightrft.evaluation.folder import EvalFolder, named_folder, new_folder
+from lightrft.evaluation.results import Record, compute_results, row_record, show_results
+from lightrft.evaluation.sampling import eval_batches, generate_and_score
 from lightrft.models.adapter import adapter_folder
 from lightrft.models.families.base import Family
 from lightrft.models.hardware import choose_hardware
@@ -44,71 +45,39 @@ from lightrft.utils.files import is_locked
 from lightrft.utils.user_code import names_a_file
 
 
+@dataclass
+class _Evaluation:
+    """What is evaluated on what. All of it has been validated, and no weights are loaded yet."""
+
+    config: Config  # its `model` is that of `weights`
+    weights: Weights
+    family: Family
+    rewards: Rewards
+    report: ValidationReport  # of the rows, with their data set
+
+
 def run_eval(
-    config: Config, blind: bool, by: list[str], given_rows: Rows | None = None, specs: RewardSpecs | None = None
+    config: Config, blind: bool, by: list[str], rows: Rows | None = None, specs: RewardSpecs | None = None
 ) -> dict[str, Any]:
+    """Evaluate `model.path` and return results.json's content. `rows` and `specs` replace `data.eval` and `rewards`."""
+    config = revalidated(config)
     _start_ranks(config)
     if blind and config.agent:
-        raise UserError("--blind changes the media of rows, and an agent's come from its environment.")
-    rewards = Rewards(config.rewards if specs is None else specs, config)
-    graded = next((reward for reward in rewards.weights if reward.parse), None)
-    weights = find_weights(config)
-    config = config.model_copy(update={"model": weights.settings})
-    family = open_family(config)
-    is_live = distributed.run_on_rank0(lambda: bool(config.rollout.url) and is_locked(Path(config.output).expanduser()))
-    if is_live:
-        raise UserError(f"The run in {config.output} is using rollout.url's weights. Name another server, or none.")
-    found = _checked_rows(config, family, rewards, by)
-    dataset, rows, longest = found.dataset, list(found.dataset.usable), found.longest
-    states: tuple[str, ...] = STATES if blind else STATES[:1]
-    donors = choose_donors(media_keys(found), config.train.seed, dataset.name) if blind else {}
-    if blind:  # one row's text may meet another's media
-        longest = min(2 * longest - config.eval.max_new_tokens, family.context_length or 2**31)
-
-    folder = EvalFolder(_place(config, weights), _identity(config, weights, found))
-    with folder.claimed() as records:
-        done = {(record["media"], record["row"]) for record in records if not _has_failure(record)}
-        left = {state: [row for row in rows if (state, row) not in done] for state in states}
-        work = [(state, batch) for state in states for batch in batches_of(left[state], config)]
-        kept = len(states) * len(rows) - sum(map(len, left.values()))
-        log(f"Evaluating {weights.path}" + (f", with {kept:,} rows' answers from before." if kept else "."))
-        if work:
-            planned = plan_evaluation(config, family, found).engine_config
-            started = _started(planned, weights, family, dataset, longest, folder.path)
-            with started as (policy, engine, require_agreement), progress(0, len(work)) as show:
-                for step, (state, batch) in enumerate(work, 1):
-                    upcoming = [row for _, later in work[step : step + 1] for row in distributed.local_share(later)]
-                    prompts = prompts_with(state, dataset, distributed.local_share(batch), donors, upcoming)
-                    _require_room(prompts, longest - config.eval.max_new_tokens)
-                    groups = answer(prompts, engine, policy, rewards, config)
-                    if config.rollout.url:  # a training run may have sent the server its own weights meanwhile
-                        require_agreement()
-                    folder.append(
-                        new := distributed.join_shares([record_of(group, state, graded, rewards) for group in groups])
-                    )
-                    records += new
-                    show(step, f"{len(batch):,} rows, media {state}")
-
-        answers = {(record["media"], record["row"]): record for record in records}
-        fields = [plain_columns(dataset.row(row).fields) for row in rows]
-        states = tuple(state for state in STATES if all((state, row) in answers for row in rows))
-        results = {state: results_of([answers[state, row] for row in rows], fields, by, graded) for state in states}
-        predictions = [answers["intact", row]["prediction"] for row in rows]
-        folder.write("predictions.json", list(map(with_prediction, fields, predictions)))
-        facts = {"model": str(weights.path), "data": dataset.name, "skipped_rows": len(found.problems)}
-        folder.write("results.json", facts | results)
-    show_results(results)
+        raise UserError("--blind changes the media of rows, and an agent's media comes from its environment.")
+    evaluation = _prepare(config, by, rows, specs)
+    report = evaluation.report
+    donors = choose_donors(media_keys(report), config.train.seed, report.dataset.name) if blind else {}
+    folder = _choose_folder(evaluation, resumes=rows is None and specs is None)
+    with folder.claimed() as stored, closing(report.dataset):
+        answered = _answer_missing(evaluation, STATES if blind else STATES[:1], donors, stored, folder)
+        results = _write_results(evaluation, stored + answered, by, folder)
+    show_results({state: results[state] for state in STATES if state in results})
     log(f"\nIntervals are 95%. The results, answers and predictions are in {folder.path}")
-    return facts | results
-
-
-def _has_failure(record: dict[str, Any]) -> bool:
-    """Such a row is tried again: its judge or service may be back."""
-    return any(None in completion["rewards"].values() for completion in record["completions"])
+    return results
 
 
 def _start_ranks(config: Config) -> None:
-    """Whatever `train.parallel` says: each rank holds a whole model."""
+    """Join torchrun's processes. Each rank holds a full model, whatever `train.parallel` says."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return
     if config.rollout.tensor_parallel > 1 and not config.rollout.url:
@@ -116,88 +85,183 @@ def _start_ranks(config: Config) -> None:
     distributed.start(choose_hardware(config.model)[0], config.train.timeout)
 
 
-def _checked_rows(config: Config, family: Family, rewards: Rewards, by: list[str]) -> ValidationReport:
-    if config.data.eval is None:
+def _prepare(config: Config, by: list[str], rows: Rows | None, specs: RewardSpecs | None) -> _Evaluation:
+    """Find the weights and the rewards, and validate the rows."""
+    rewards = Rewards(config.rewards if specs is None else specs, config)
+    weights = find_weights(config)
+    config = config.model_copy(update={"model": weights.settings})
+    family = open_family(config)
+    if config.rollout.url and distributed.run_on_rank0(lambda: is_locked(Path(config.output).expanduser())):
+        raise UserError(f"The run in {config.output} is using rollout.url's weights. Name another server, or none.")
+    dataset = _open_dataset(config, family, rows)
+    columns = columns_of(dataset)
+    if unknown := [column for column in by if column not in columns]:
+        raise UserError(f"{dataset.name} has no column '{unknown[0]}'. {suggestion(unknown[0], columns)}")
+    check_engine(config, family)
+    [report] = validate_for_rewards(config, family, rewards, config.eval, dataset, None)
+    accept(report)
+    return _Evaluation(config, weights, family, rewards, report)
+
+
+def _open_dataset(config: Config, family: Family, rows: Rows | None) -> Dataset:
+    if rows is None and config.data.eval is None:
         raise UserError("lightrft eval needs data.eval, the rows to evaluate on.")
     if config.data.split and config.data.train is None:
         raise UserError(f"data.split is for data.train. To evaluate on it, write data.eval=SOURCE#{config.data.split}.")
-    dataset = open_held_out(config, family)
-    if unknown := [column for column in by if column not in columns_of(dataset)]:
-        raise UserError(f"{dataset.name} has no column '{unknown[0]}'. {suggestion(unknown[0], columns_of(dataset))}")
-    check_engine(config, family)
-    [found] = validate_for_rewards(config, family, rewards, config.eval, dataset, None)
-    accept(found)
-    return found
+    if rows is None:
+        return open_held_out(config, family)
+    return (Tasks if config.agent else Dataset)(rows, "dataset", config.data, family, held_out=True)
 
 
-def _place(config: Config, weights: Weights) -> Path:
-    """A folder of its own, which no training run reads or writes."""
-    data = "+".join(Path(name).stem for name in source_names(config.data.eval, config.data))
-    name = re.sub(r"[^\w.+-]+", "-", f"{weights.path.resolve().name}_{data}")
-    return Path(config.output).expanduser() / "evaluations" / name[:120]
+def _choose_folder(evaluation: _Evaluation, resumes: bool) -> EvalFolder:
+    """Rows and rewards from Python get a new folder, because no fingerprint sees every change in an object."""
+    config, identity = evaluation.config, _identity(evaluation)
+    parent = Path(config.output).expanduser() / "evaluations"
+    if resumes:
+        sources = source_names(config.data.eval, config.data)
+        return EvalFolder(named_folder(parent, evaluation.weights.path, sources), identity)
+    identity["rewards"] = {reward.name: float(weight) for reward, weight in evaluation.rewards.weights.items()}
+    del identity["reward files"]  # the config's, which may not be these rewards'
+    return EvalFolder(new_folder(parent), identity)
 
 
-def _identity(config: Config, weights: Weights, found: ValidationReport) -> dict[str, Any]:
+def _answer_missing(
+    evaluation: _Evaluation, states: tuple[str, ...], donors: dict[int, int], stored: list[Record], folder: EvalFolder
+) -> list[Record]:
+    """Sample and score each row in each state of its media, unless its answer is stored. Each batch is saved."""
+    config, rewards, dataset = evaluation.config, evaluation.rewards, evaluation.report.dataset
+    batches = _missing_batches(evaluation, states, stored)
+    if not batches:
+        return []
+    max_tokens = evaluation.report.longest
+    if donors:  # one row's text may meet another's media
+        max_tokens = min(2 * max_tokens - config.eval.max_new_tokens, evaluation.family.context_length or 2**31)
+    records = []
+    shares = [distributed.local_share(batch) for _, batch in batches] + [[]]
+    with _load(evaluation, max_tokens, folder.path) as (policy, engine, check_gap), progress(0, len(batches)) as show:
+        for index, (state, batch) in enumerate(batches):
+            prompts = prompts_with(state, dataset, shares[index], donors, upcoming=shares[index + 1])
+            _check_lengths(prompts, max_tokens - config.eval.max_new_tokens)
+            groups = generate_and_score(prompts, engine, policy, rewards, config)
+            if config.rollout.url:  # a training run may have sent the server other weights meanwhile
+                check_gap()
+            batch_records = distributed.join_shares([row_record(group, state, rewards) for group in groups])
+            folder.append(batch_records)
+            records += batch_records
+            show(index + 1, f"{len(batch):,} rows, media {state}")
+    return records
+
+
+def _missing_batches(
+    evaluation: _Evaluation, states: tuple[str, ...], stored: list[Record]
+) -> list[tuple[str, list[int]]]:
+    """Batch the rows left to answer. One whose reward failed is tried again: its judge or service may be back."""
+    done = {
+        (record["media"], record["row"])
+        for record in stored
+        if not any(None in completion["rewards"].values() for completion in record["completions"])
+    }
+    rows, batches, reused = evaluation.report.dataset.usable, [], 0
+    for state in states:
+        missing = [row for row in rows if (state, row) not in done]
+        batches += [(state, batch) for batch in eval_batches(missing, evaluation.config)]
+        reused += len(rows) - len(missing)
+    log(f"Evaluating {evaluation.weights.path}" + (f", with {reused:,} rows' answers from before." if reused else "."))
+    return batches
+
+
+def _write_results(evaluation: _Evaluation, records: list[Record], by: list[str], folder: EvalFolder) -> dict[str, Any]:
+    """Write predictions.json, and results.json with each state of the media in which every row is answered."""
+    dataset = evaluation.report.dataset
+    answers = {(record["media"], record["row"]): record for record in records}  # a retry replaces the first try
+    columns = [json_columns(dataset.row(row).fields) for row in dataset.usable]
+    results: dict[str, Any] = {
+        "model": str(evaluation.weights.path),
+        "data": dataset.name,
+        "skipped_rows": len(evaluation.report.problems),
+    }
+    for state in STATES:
+        if all((state, row) in answers for row in dataset.usable):
+            state_records = [answers[state, row] for row in dataset.usable]
+            results[state] = compute_results(state_records, columns, by, evaluation.rewards)
+    predictions = [answers["intact", row]["prediction"] for row in dataset.usable]
+    folder.write("predictions.json", list(map(with_prediction, columns, predictions)))
+    folder.write("results.json", results)
+    return results
+
+
+def _identity(evaluation: _Evaluation) -> dict[str, Any]:
+    """Everything that the answers and their rewards depend on. Stored answers are reused only if it is unchanged."""
+    config, checkpoint, report = evaluation.config, evaluation.weights.checkpoint, evaluation.report
     base = model_folder(config.model.path, weights=True)
-    # A checkpoint's state.json has its tensors' checksums.
-    tuning = [weights.checkpoint / "state.json"] if weights.checkpoint else []
+    model_files = [*base.glob("*.json"), *base.glob("*.jinja")]
+    if checkpoint:
+        model_files.append(checkpoint / "state.json")  # it has the tensors' checksums
     if config.model.adapter:
-        tuning += adapter_folder(config.model.adapter).glob("adapter_*.*")
-    files = sorted([*base.glob("*.json"), *base.glob("*.jinja"), *tuning])
+        model_files += adapter_folder(config.model.adapter).glob("adapter_*.*")
     specs = [*config.rewards, *([config.agent.environment] if config.agent else [])]
-    sources = [Path(spec.rpartition(":")[0]).expanduser() for spec in specs if names_a_file(spec)]
-    judge = config.reward_settings.model
-    services = {name: {"timeout", "retries", "concurrency", "key_variable"} for name, _ in config.reward_settings}
+    code_files = [Path(spec.rpartition(":")[0]).expanduser() for spec in specs if names_a_file(spec)]
+    reward_model = config.reward_settings.model
+    transport = {name: {"timeout", "retries", "concurrency", "key_variable"} for name, _ in config.reward_settings}
+    data = report.dataset.fingerprint.encode(), report.usable.tobytes(), report.records["media"].tobytes()
     return {
-        "model": _digest([weights_fingerprint(base).encode(), *map(Path.read_bytes, files)]),
+        "model": _digest([weights_fingerprint(base).encode(), *map(Path.read_bytes, sorted(model_files))]),
         "model.dtype": str(choose_hardware(config.model)[1]),
         "model.quantize": config.model.quantize,
         "model.processor": config.model.processor,
-        "data": _digest([found.dataset.fingerprint.encode(), found.usable.tobytes(), found.records["media"].tobytes()]),
+        "data": _digest(data),
         "rollout.engine": config.rollout.engine,
         "train.seed": config.train.seed,
         **{f"eval.{key}": getattr(config.eval, key) for key in Sampling.model_fields},
         "rewards": config.rewards,
-        "reward model": judge and weights_fingerprint(model_folder(judge.path, weights=True), HEAD_FILE),
-        "reward files": _digest(own.read_bytes() for own in sources if own.is_file()),
-        "reward_settings": config.reward_settings.model_dump(mode="json", exclude=services, exclude_none=True),
+        "reward model": reward_model and weights_fingerprint(model_folder(reward_model.path, weights=True), HEAD_FILE),
+        "reward files": _digest(file.read_bytes() for file in code_files if file.is_file()),
+        "reward_settings": config.reward_settings.model_dump(mode="json", exclude=transport, exclude_none=True),
         "agent": config.agent and _agent_identity(config, config.agent),
     }
 
 
 def _agent_identity(config: Config, agent: AgentConfig) -> dict[str, Any]:
-    """The data's fingerprint holds a task, and nothing of how its states are made."""
-    states = config.data.model_dump(include={"system", "max_prompt_tokens", "crop_audio", "video"})
-    played = agent.model_dump(include={"options", "max_turns", "history", "success"})
-    return {"class": agent.environment.rpartition(":")[2]} | played | states
+    """The settings that shape an episode. The data's fingerprint covers only the tasks."""
+    data_settings = config.data.model_dump(include={"system", "max_prompt_tokens", "crop_audio", "video"})
+    agent_settings = agent.model_dump(include={"options", "max_turns", "history", "success"})
+    return {"class": agent.environment.rpartition(":")[2]} | agent_settings | data_settings
 
 
 def _digest(pieces: Iterable[bytes]) -> str:
-    return hashlib.sha256(b"".join(hashlib.sha256(own).digest() for own in pieces)).hexdigest()[:16]
+    return hashlib.sha256(b"".join(hashlib.sha256(piece).digest() for piece in pieces)).hexdigest()[:16]
 
 
 @contextmanager
-def _started(
-    config: Config, weights: Weights, family: Family, dataset: Dataset, longest: int, folder: Path
-) -> Iterator[tuple[Policy, Engine, Callable[[], None]]]:
+def _load(evaluation: _Evaluation, max_tokens: int, logs: Path) -> Iterator[tuple[Policy, Engine, Callable[[], None]]]:
+    """Load the policy and start the engine. Also yields a function that checks the log-prob gap between them."""
+    family, checkpoint = evaluation.family, evaluation.weights.checkpoint
+    config = plan_evaluation(evaluation.config, family, evaluation.report).engine_config
     with open_player(config, family) as player, torch.no_grad():
-        prompts, most = map(dataset.prompt, dataset.usable), config.eval.max_new_tokens
-        states = (own for task in prompts for own in player.first_states([task], most)) if player else prompts
-        if not (prompt := next((own for own in states if isinstance(own, Prompt)), None)):
-            raise UserError(f"No task of {dataset.name} starts. `lightrft check` says why.")
+        probe = _probe_prompt(evaluation.report.dataset, player, config.eval.max_new_tokens)
         policy = Policy(family)
-        if weights.checkpoint:
-            load_checkpoint(policy, weights.checkpoint)
-        with open_engine(policy, config, longest, folder, player) as engine:
-            if weights.checkpoint or config.model.adapter or config.rollout.url:
+        if checkpoint:
+            load_checkpoint(policy, checkpoint)
+        with open_engine(policy, config, max_tokens, logs, player) as engine:
+            if checkpoint or config.model.adapter or config.rollout.url:
                 engine.sync()
+            check_gap = partial(_check_gap, policy, engine, probe, config)
             if engine.has_own_weights:
-                _require_agreement(policy, engine, prompt, config)
-            yield policy, engine, partial(_require_agreement, policy, engine, prompt, config)
+                check_gap()
+            yield policy, engine, check_gap
 
 
-def _require_agreement(policy: Policy, engine: Engine, prompt: Prompt, config: Config) -> None:
-    """Or an engine that passed over the weights that it was sent would score another model."""
+def _probe_prompt(dataset: Dataset, player: Player | None, max_new_tokens: int) -> Prompt:
+    """The first row's prompt. For an agent, the first state of the first task that starts."""
+    for prompt in map(dataset.prompt, dataset.usable):
+        state = player.first_states([prompt], max_new_tokens)[0] if player else prompt
+        if isinstance(state, Prompt):
+            return state
+    raise UserError(f"No task of {dataset.name} starts. `lightrft check` says why.")
+
+
+def _check_gap(policy: Policy, engine: Engine, prompt: Prompt, config: Config) -> None:
+    """Compare log-probs on a short sample. An engine that ignored the weights it was sent would score another model."""
     short = Sampling(samples=8, max_new_tokens=min(PROBE_TOKENS, config.eval.max_new_tokens), temperature=1.0)
     groups = engine.sample([prompt], [0], short)
     gap, bound = logprob_gap(groups, lambda: policy(groups).logprobs), gap_bound(config, policy.dtype)
@@ -208,8 +272,9 @@ def _require_agreement(policy: Policy, engine: Engine, prompt: Prompt, config: C
         )
 
 
-def _require_room(prompts: list[Prompt], room: int) -> None:
-    if long := [prompt.id for prompt in prompts if len(prompt.token_ids) > room]:
-        raise UserError(
-            f"With another row's media, row {long[0]} passes the model's context. Lower eval.max_new_tokens."
-        )
+def _check_lengths(prompts: list[Prompt], max_prompt_tokens: int) -> None:
+    for prompt in prompts:
+        if len(prompt.token_ids) > max_prompt_tokens:
+            raise UserError(
+                f"With another row's media, row {prompt.id} exceeds the model's context. Lower eval.max_new_tokens."
+            )

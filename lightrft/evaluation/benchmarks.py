@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from lightrft.data.sources.files import read_rows
 from lightrft.errors import UserError, suggestion
 from lightrft.evaluation.statistics import share_interval
-from lightrft.evaluation.tables import grouped, show_table, with_interval
+from lightrft.evaluation.tables import group_by, show_table, with_interval
 from lightrft.rewards.answers import final_answer, normalize
 from lightrft.rewards.choice import chosen_option, options_of
 from lightrft.utils.console import log, warn
@@ -26,98 +26,114 @@ _BENCHMARKS = {
 
 
 def prediction_of(completion: str, row: dict[str, Any]) -> str:
-    """The official rule knows neither letters nor tags, and would read any thinking as a part of the answer."""
+    """Extract the answer that a benchmark scores: the chosen option's text, or else the final answer.
+
+    The official rule knows neither letters nor tags, and would read any thinking as a part of the answer.
+    """
     try:
         options, chosen = options_of(row), chosen_option(completion, row)
     except UserError:  # a `choices` column that means something else
         options, chosen = [], None
     # As the row writes it: the rule wants every word of the answer, and so its label too.
-    named = (str(row["choices"][at]) for at, option in enumerate(options) if normalize(option) == chosen)
+    named = (str(row["choices"][index]) for index, option in enumerate(options) if normalize(option) == chosen)
     return next(named, (final_answer(completion) or "").strip())
 
 
 def with_prediction(row: dict[str, Any], prediction: str) -> dict[str, Any]:
-    """The row as both scripts read it."""
+    """Add the prediction to a row, under the key of each benchmark."""
     return row | {keys[0]: prediction for keys, _ in _BENCHMARKS.values()}
 
 
-def plain_columns(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Without media in memory. Dates and the like become text."""
+def json_columns(row: Mapping[str, Any]) -> dict[str, Any]:
+    """The columns that JSON can hold, so without media in memory. Dates and paths become text, and scalars numbers."""
 
-    def as_text(value: Any) -> str:
-        if not isinstance(value, date | Decimal):
-            raise TypeError
-        return str(value)
+    def convert(value: Any) -> Any:
+        if isinstance(value, date | Decimal | PurePath):
+            return str(value)
+        if getattr(value, "ndim", None) == 0:  # NumPy's or torch's
+            return value.item()
+        raise TypeError
 
-    plain = {}
+    columns = {}
     for name, value in row.items():
-        with suppress(TypeError):
-            plain[name] = json.loads(json.dumps(value, default=as_text))
-    return plain
+        with suppress(TypeError, ValueError):
+            columns[str(name)] = json.loads(json.dumps(value, default=convert))
+    return columns
 
 
 def is_right(prediction: str, answer: str, choices: list[str]) -> bool:
-    """It has every word of the answer, and no other word of any option. Too easy to game for a reward."""
-    said, wanted, offered = (set(re.findall(r"\w+", own.lower())) for own in (prediction, answer, " ".join(choices)))
-    return bool(said) and wanted <= said and said.isdisjoint(offered - wanted)
+    """The official rule: every word of the answer, and no other word of any option. Too easy to game for a reward."""
+    texts = prediction, answer, " ".join(choices)
+    predicted, expected, offered = (set(re.findall(r"\w+", text.lower())) for text in texts)
+    return bool(predicted) and expected <= predicted and predicted.isdisjoint(offered - expected)
 
 
 def score_file(path: Path, benchmark: str) -> dict[str, Any]:
+    """Score a predictions file by the official rule, in total and by the benchmark's categories."""
     if benchmark not in _BENCHMARKS:
         raise UserError(f"Unknown benchmark '{benchmark}'. {suggestion(benchmark, _BENCHMARKS)}")
-    (keys, columns), rows = _BENCHMARKS[benchmark], read_rows(path)
+    keys, columns = _BENCHMARKS[benchmark]
+    rows = read_rows(path)
     if not rows or not all(isinstance(row, Mapping) for row in rows):
         raise UserError(f"{path} should hold the benchmark's rows, each as an object with its prediction.")
-    if not (key := next((key for key in keys if any(row.get(key) is not None for row in rows)), None)):
-        found = ", ".join(dict.fromkeys(name for row in rows for name in row))
-        raise UserError(f"No row of {path} has '{keys[0]}', where {benchmark.upper()} reads it. They have: {found}.")
+    key = next((key for key in keys if any(row.get(key) is not None for row in rows)), None)
+    if not key:
+        present = ", ".join(dict.fromkeys(name for row in rows for name in row))
+        raise UserError(f"No row of {path} has '{keys[0]}', where {benchmark.upper()} reads it. They have: {present}.")
     answered = {number: row for number, row in enumerate(rows, 1) if row.get(key) is not None}
-    right = [_graded(row, key, f"{path}, row {number}") for number, row in answered.items()]
-    ids = Counter(str(row["id"]) for row in answered.values() if row.get("id") is not None)
+    grades = [_grade(row, key, f"{path}, row {number}") for number, row in answered.items()]
+    _warn_of_odd_rows(answered)
+    by = {}
+    for column in columns:
+        values = [row.get(column) for row in answered.values()]
+        if any(values):
+            by[column] = {name: _counts(part) for name, part in group_by(grades, values).items()}
+    return {"benchmark": benchmark, **_counts(grades), "missing": len(rows) - len(grades), "by": by}
+
+
+def _warn_of_odd_rows(rows: Mapping[int, Mapping[str, Any]]) -> None:
+    ids = Counter(str(row["id"]) for row in rows.values() if row.get("id") is not None)
     if repeated := [name for name, count in ids.items() if count > 1]:
         warn(
             f"{len(repeated):,} ids come more than once, such as {repeated[0]}. Each row counts, as it does officially."
         )
-    if odd := [at for at, row in answered.items() if normalize(row["answer"]) not in map(normalize, row["choices"])]:
+    odd = [number for number, row in rows.items() if normalize(row["answer"]) not in map(normalize, row["choices"])]
+    if odd:
         warn(f"The answer is none of the choices in {len(odd):,} rows, such as row {odd[0]}. The rule needs its text.")
-    by = {
-        column: {name: _counts(own) for name, own in grouped(right, values).items()}
-        for column in columns
-        if any(values := [row.get(column) for row in answered.values()])
-    }
-    return {"benchmark": benchmark, **_counts(right), "missing": len(rows) - len(right), "by": by}
 
 
-def _graded(row: Mapping[str, Any], key: str, where: str) -> bool:
+def _grade(row: Mapping[str, Any], key: str, where: str) -> bool:
     prediction, answer, choices = row[key], row.get("answer"), row.get("choices")
-    if not isinstance(choices, list) or not choices or not all(isinstance(own, str | int | float) for own in choices):
+    if not isinstance(choices, list) or not choices or not all(isinstance(text, str | int | float) for text in choices):
         raise UserError(f"{where}: 'choices' should be a list of the options' texts, not {choices!r:.80}.")
     if not (answer.strip() if isinstance(answer, str) else answer in choices):  # a number might be an index
         raise UserError(f"{where}: 'answer' should be the right option's text, not {answer!r:.80}.")
     if not isinstance(prediction, str | int | float):
         raise UserError(f"{where}: '{key}' should be text, not {prediction!r:.80}.")
-    return is_right(str(prediction), str(answer), [str(own) for own in choices])
+    return is_right(str(prediction), str(answer), list(map(str, choices)))
 
 
-def _counts(right: list[bool]) -> dict[str, Any]:
-    counts = {"correct": sum(right), "total": len(right), "accuracy": sum(right) / len(right)}
-    return counts | {"interval": share_interval([float(own) for own in right])}
+def _counts(grades: list[bool]) -> dict[str, Any]:
+    counts = {"correct": sum(grades), "total": len(grades), "accuracy": sum(grades) / len(grades)}
+    return counts | {"interval": share_interval(list(map(float, grades)))}
 
 
 def show_score(path: Path, benchmark: str, as_json: bool) -> None:
+    """`lightrft score`: print a predictions file's score, as a table or as JSON."""
     result = score_file(path, benchmark.lower())
     if missing := result["missing"]:
-        whole = result["correct"] / (result["total"] + missing)
+        strict = result["correct"] / (result["total"] + missing)
         warn(
-            f"{missing:,} rows have no prediction and are left out, as officially. As wrong ones they give {whole:.1%}."
+            f"{missing:,} rows have no prediction and are left out, as officially. "
+            f"As wrong ones they give {strict:.1%}."
         )
     if as_json:
         return log(json.dumps(result))
 
-    def line(name: str, own: Mapping[str, Any]) -> list[str]:
-        return [name, str(own["correct"]), str(own["total"]), with_interval(own, "accuracy")]
+    def line(name: str, counts: Mapping[str, Any]) -> list[str]:
+        return [name, str(counts["correct"]), str(counts["total"]), with_interval(counts, "accuracy")]
 
     lines = [["", "correct", "total", "accuracy"], line(benchmark.upper(), result)]
     for column, parts in result["by"].items():
-        lines += [[], [column], *(line(f"  {name}", own) for name, own in parts.items())]
+        lines += [[], [column], *(line(f"  {name}", counts) for name, counts in parts.items())]
     show_table(lines)

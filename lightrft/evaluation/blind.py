@@ -1,4 +1,4 @@
-"""The same questions without their media: a model that still scores is answering from the text."""
+"""`eval --blind`: the same rows with blank or swapped media. A model that still scores answers from the text."""
 
 import random
 from collections import defaultdict
@@ -16,22 +16,26 @@ STATES = ("intact", "blank", "swapped")
 MediaKey = tuple[tuple[str, ...], int]  # a row's kinds of media in order, and a digest of their content
 
 
-def media_keys(found: ValidationReport) -> dict[int, MediaKey]:
-    digests = zip(found.usable.tolist(), found.records["media"].tolist(), strict=True)
-    return {row: (tuple(kind for kind, _ in found.dataset.row(row).media), digest) for row, digest in digests}
+def media_keys(report: ValidationReport) -> dict[int, MediaKey]:
+    """Identify each usable row's media."""
+    digests = zip(report.usable.tolist(), report.records["media"].tolist(), strict=True)
+    return {row: (tuple(kind for kind, _ in report.dataset.row(row).media), digest) for row, digest in digests}
 
 
 def choose_donors(keys: dict[int, MediaKey], seed: int, name: str) -> dict[int, int]:
-    """For each row, one with other media of the same kinds. At random, since neighbours often share their answer."""
-    holders: dict[tuple[str, ...], dict[int, int]] = defaultdict(dict)
+    """Map each row to the row whose media it gets when swapped: other content, of the same kinds.
+
+    The choice is random, because neighbouring rows often share their answer.
+    """
+    first_rows: dict[tuple[str, ...], dict[int, int]] = defaultdict(dict)  # by kinds, then by digest
     for row, (kinds, digest) in keys.items():
-        holders[kinds].setdefault(digest, row)
-    following: dict[MediaKey, int] = {}
-    for kinds, own in holders.items():
-        ring = random.Random(seed).sample(list(own.values()), len(own))
+        first_rows[kinds].setdefault(digest, row)
+    donor_of: dict[MediaKey, int] = {}
+    for kinds, rows in first_rows.items():
+        ring = random.Random(seed).sample(list(rows.values()), len(rows))
         if kinds and len(ring) > 1:
-            following |= {keys[row]: ring[at - 1] for at, row in enumerate(ring)}
-    donors = {row: following[key] for row, key in keys.items() if key in following}
+            donor_of |= {keys[row]: ring[index - 1] for index, row in enumerate(ring)}
+    donors = {row: donor_of[key] for row, key in keys.items() if key in donor_of}
     if not donors:
         raise UserError(f"--blind needs two rows with different media of the same kind, and {name} has none.")
     if alone := sum(bool(kinds) for kinds, _ in keys.values()) - len(donors):
@@ -42,11 +46,12 @@ def choose_donors(keys: dict[int, MediaKey], seed: int, name: str) -> dict[int, 
 def prompts_with(
     state: str, dataset: Dataset, rows: list[int], donors: dict[int, int], upcoming: list[int]
 ) -> list[Prompt]:
+    """Build the rows' prompts with their media intact, blank or swapped. `upcoming` is decoded ahead."""
+
     def changed(prompt: Prompt) -> Prompt:
         is_swapped = state == "swapped" and prompt.index in donors
         media = dataset.prompt(donors[prompt.index]).media if is_swapped else [_blank(item) for item in prompt.media]
-        text, token_ids, inputs = dataset.reader.prepare(prompt.messages, media)
-        return replace(prompt, text=text, token_ids=token_ids, media=media, model_kwargs=inputs)
+        return dataset.reader.build_prompt(prompt.id, prompt.row, prompt.messages, media, prompt.index)
 
     return [prompt if state == "intact" else changed(prompt) for prompt in dataset.prompts(rows, upcoming)]
 

@@ -1,6 +1,7 @@
-"""One evaluation's folder. Answers are added as they come, so that it can resume, and never to another's."""
+"""An evaluation's folder. Answers are appended batch by batch, so that the same evaluation can resume."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,30 +10,56 @@ from typing import Any
 from lightrft.errors import UserError, differences
 from lightrft.evaluation.results import Record
 from lightrft.utils import distributed
-from lightrft.utils.files import flush, lock_folder, replacing, writing
+from lightrft.utils.files import flush, lock_folder, make_folder, replacing, writing
 
-_COMFORT = "The same command goes on from here."
+_AFTER_FAILURE = "Free some disk space if it is full, and evaluate again."
+
+
+def named_folder(parent: Path, model: Path, sources: list[str]) -> Path:
+    """`parent/MODEL_DATA`, where the same model and data find their answers again."""
+    data = "+".join(Path(source).stem for source in sources)
+    return parent / re.sub(r"[^\w.+-]+", "-", f"{model.resolve().name}_{data}")[:120]
+
+
+def new_folder(parent: Path) -> Path:
+    """Create `parent/python-N`, with a number above all earlier ones. Every rank calls it, and gets the same path."""
+
+    def create() -> Path:
+        make_folder(parent)
+        while True:
+            suffixes = (folder.name.removeprefix("python-") for folder in parent.glob("python-*"))
+            number = 1 + max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
+            folder = parent / f"python-{number}"
+            try:
+                folder.mkdir()
+            except FileExistsError:  # another process has just taken this number
+                continue
+            except OSError as error:
+                raise UserError(f"Cannot create the folder {folder}: {error.strerror}.") from None
+            return folder
+
+    return distributed.run_on_rank0(create)
 
 
 class EvalFolder:
-    """Every rank calls each method. The first one reads and writes."""
+    """Stores one evaluation's answers and results. Every rank calls each method, and rank 0 reads and writes."""
 
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
-        """`identity` is all that decides the answers and their rewards."""
+        """`identity` holds everything that the answers and their rewards depend on."""
         self.path, self.answers = path, path / "answers.jsonl"
         self.identity = json.loads(json.dumps({"format_version": 1} | identity))
         self.remedy = f"Set output to another folder, or remove {path}."
 
     @contextmanager
     def claimed(self) -> Iterator[list[Record]]:
-        """Yields the records that are there already."""
-        with ExitStack() as held:
-            records = distributed.run_on_rank0(lambda: self._claim(held))
+        """Lock the folder, and yield its stored records. A folder of a different evaluation is refused."""
+        with ExitStack() as stack:
+            records = distributed.run_on_rank0(lambda: self._claim(stack))
             self.write("evaluation.json", self.identity)
             yield records
 
-    def _claim(self, held: ExitStack) -> list[Record]:
-        lock_folder(self.path, held, f"Another evaluation is writing to {self.path}.")
+    def _claim(self, stack: ExitStack) -> list[Record]:
+        lock_folder(self.path, stack, f"Another evaluation is writing to {self.path}.")
         try:
             return self._resume()
         except OSError as error:
@@ -42,18 +69,20 @@ class EvalFolder:
 
     def _resume(self) -> list[Record]:
         written = self.answers.read_bytes() if self.answers.exists() else b""
-        whole = written[: written.rfind(b"\n") + 1]  # a kill may have cut the last line
-        was = json.loads((self.path / "evaluation.json").read_bytes()) if whole else self.identity
-        if changes := differences(was, self.identity):
+        complete = written[: written.rfind(b"\n") + 1]  # a kill may have cut the last line
+        stored_identity = json.loads((self.path / "evaluation.json").read_bytes()) if complete else self.identity
+        if changes := differences(stored_identity, self.identity):
             raise UserError("\n".join([f"{self.path} holds a different evaluation:", *changes, self.remedy]))
-        records = {(own["media"], own["row"]): own for own in map(json.loads, whole.splitlines())}
+        records = {(record["media"], record["row"]): record for record in map(json.loads, complete.splitlines())}
         with self.answers.open("ab") as file:
-            file.truncate(len(whole))
+            file.truncate(len(complete))
         return list(records.values())
 
     def append(self, records: list[Record]) -> None:
+        """Add records to answers.jsonl, and flush it."""
+
         def add() -> None:
-            with writing(self.answers, _COMFORT):
+            with writing(self.answers, _AFTER_FAILURE):
                 with self.answers.open("a", encoding="ascii") as file:
                     file.writelines(json.dumps(record) + "\n" for record in records)
                 flush(self.answers)
@@ -61,10 +90,10 @@ class EvalFolder:
         distributed.run_on_rank0(add)
 
     def write(self, name: str, content: Any) -> None:
-        """In ASCII, because the benchmarks' scripts open files in the machine's own encoding."""
+        """Write a JSON file. It is ASCII, because the benchmarks' scripts open files in the locale's encoding."""
 
         def replace() -> None:
-            with writing(self.path / name, _COMFORT), replacing(self.path / name) as file:
+            with writing(self.path / name, _AFTER_FAILURE), replacing(self.path / name) as file:
                 file.write(json.dumps(content, indent=2).encode() + b"\n")
 
         distributed.run_on_rank0(replace)

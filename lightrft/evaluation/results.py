@@ -1,4 +1,4 @@
-"""From each row's answers to figures, and the tables that show them."""
+"""Evaluation metrics: from each row's scored completions to means, intervals, and the table that shows them."""
 
 from collections.abc import Mapping
 from statistics import fmean
@@ -6,78 +6,117 @@ from typing import Any
 
 from lightrft.evaluation.benchmarks import prediction_of
 from lightrft.evaluation.statistics import majority, mean_interval, pass_at, share_interval
-from lightrft.evaluation.tables import grouped, show_table, shown, with_interval
+from lightrft.evaluation.tables import format_metric, group_by, show_table, with_interval
 from lightrft.rewards.base import Reward, samples_of
 from lightrft.rewards.scoring import Rewards, known_mean
-from lightrft.types import Episode, Group
+from lightrft.types import Completion, Episode, Group, Metrics
 
-Record = dict[str, Any]  # a line of answers.jsonl
-Figures = dict[str, Any]
+Record = dict[str, Any]  # a line of answers.jsonl, or one of its completions
 
 
-def record_of(group: Group, media: str, graded: Reward | None, rewards: Rewards) -> Record:
-    """`graded` is the reward that says what is right, if the config has one."""
-    prompt, texts = group.prompt, [text for text, _ in samples_of([group])]
-    completions = [
-        {"text": own.text, "tokens": len(own.token_ids), "truncated": own.truncated}
-        | {"rewards": own.rewards, "reward": own.reward}
-        | ({"answer": graded.parse(text, prompt.row)} if graded and graded.parse else {})
-        | ({"success": rewards.has_succeeded(own), "fault": own.fault} if isinstance(own, Episode) else {})
-        for own, text in zip(group.completions, texts, strict=True)
-    ]
+def _grader(rewards: Rewards) -> Reward | None:
+    """The reward that says whether an answer is correct: the first of choice, exact and math."""
+    return next((reward for reward in rewards.weights if reward.parse), None)
+
+
+def completion_record(completion: Completion, rewards: Rewards) -> Record:
+    """What the metrics need of a scored completion."""
+    record: Record = {"text": completion.text, "tokens": len(completion.token_ids), "truncated": completion.truncated}
+    record |= {"rewards": completion.rewards, "reward": completion.reward}
+    if isinstance(completion, Episode):
+        record |= {"success": rewards.has_succeeded(completion), "fault": completion.fault}
+    return record
+
+
+def row_record(group: Group, media: str, rewards: Rewards) -> Record:
+    """A scored group as a line of answers.jsonl. `media` is the state of its media: intact, blank or swapped."""
+    prompt, grader = group.prompt, _grader(rewards)
+    texts = [text for text, _ in samples_of([group])]
+    completions = [completion_record(completion, rewards) for completion in group.completions]
+    if grader and grader.parse:
+        for completion, text in zip(completions, texts, strict=True):
+            completion["answer"] = grader.parse(text, prompt.row)
     prediction = prediction_of(texts[0], prompt.row)
     return {"media": media, "row": prompt.index, "id": prompt.id, "prediction": prediction, "completions": completions}
 
 
-def results_of(records: list[Record], rows: list[dict[str, Any]], by: list[str], graded: Reward | None) -> Figures:
-    """The figures of all rows, and of those that share each value of the columns in `by`."""
-    parts = {column: grouped(records, [row.get(column) for row in rows]) for column in by}
-    each = {column: {value: figures_of(own, graded) for value, own in parts[column].items()} for column in by}
-    return figures_of(records, graded) | {"by": each}
+def mean_scores(rows: list[list[Record]], rewards: Rewards) -> dict[str, tuple[float | None, list[float] | None]]:
+    """The mean and 95% interval of accuracy, success and reward, as far as they apply, from each row's completions.
+
+    Every row has the same weight. A completion whose grading failed counts as wrong.
+    """
+    shares = {}
+    if grader := _grader(rewards):
+        shares["accuracy"] = [fmean(_correct(row, grader)) for row in rows]
+    if "success" in rows[0][0]:
+        shares["success"] = [fmean(completion["success"] for completion in row) for row in rows]
+    row_rewards = [known_mean(completion["reward"] for completion in row) for row in rows]
+    known = [reward for reward in row_rewards if reward is not None]
+    scores = {name: (fmean(values), share_interval(values, len(rows[0]))) for name, values in shares.items()}
+    return {**scores, "reward": (known_mean(known), mean_interval(known))}
 
 
-def figures_of(records: list[Record], graded: Reward | None) -> Figures:
-    """Every row weighs the same. A sample whose reward failed was not shown right."""
+def _correct(row: list[Record], grader: Reward) -> list[bool]:
+    return [completion["rewards"][grader.name] == 1 for completion in row]
+
+
+def compute_results(records: list[Record], columns: list[dict[str, Any]], by: list[str], rewards: Rewards) -> Metrics:
+    """The metrics of all rows, and under "by" those of each value of each column in `by`. `columns` is per row."""
+    breakdowns = {}
+    for column in by:
+        parts = group_by(records, [row.get(column) for row in columns])
+        breakdowns[column] = {value: _metrics(part, rewards) for value, part in parts.items()}
+    return _metrics(records, rewards) | {"by": breakdowns}
+
+
+def _metrics(records: list[Record], rewards: Rewards) -> Metrics:
     rows = [record["completions"] for record in records]
-    every, k = [own for row in rows for own in row], len(rows[0])
-    figures: Figures = {"rows": len(rows), "samples": k}
-    rewards = [mean for row in rows if (mean := known_mean(own["reward"] for own in row)) is not None]
-    if graded:
-        right = [[own["rewards"][graded.name] == 1 for own in row] for row in rows]
-        shares = [fmean(own) for own in right]
-        figures |= {"accuracy": fmean(shares), "interval": share_interval(shares, k)}
-        if k > 1:
-            for drawn in [*(2**power for power in range(1, (k - 1).bit_length())), k]:
-                figures[f"pass@{drawn}"] = fmean(pass_at(drawn, own) for own in right)
-            figures["majority"] = fmean(map(majority, ([own["answer"] for own in row] for row in rows), right))
-        figures["unparsed"] = fmean(own["answer"] is None for own in every)
-    if "success" in every[0]:
-        shares = [fmean(own["success"] for own in row) for row in rows]
-        figures |= {"success": fmean(shares), "interval": share_interval(shares, k)}
-        figures["lost_episodes"] = sum(own["fault"] is not None for own in every)
-    figures["reward"] = known_mean(rewards)
-    figures.setdefault("interval", mean_interval(rewards))
-    for name in dict.fromkeys(name for own in every for name in own["rewards"]):
-        figures[f"reward/{name}"] = known_mean(own["rewards"].get(name) for own in every)
-    return figures | {
-        "reward_failures": sum(None in own["rewards"].values() for own in every),
-        "truncated": fmean(own["truncated"] for own in every),
-        "length": fmean(own["tokens"] for own in every),
+    completions = [completion for row in rows for completion in row]
+    scores = mean_scores(rows, rewards)
+    metrics: Metrics = {"rows": len(rows), "samples": len(rows[0])}
+    if grader := _grader(rewards):
+        metrics["accuracy"], metrics["interval"] = scores["accuracy"]
+        metrics |= _multi_sample_metrics(rows, grader)
+        metrics["unparsed"] = fmean(completion["answer"] is None for completion in completions)
+    if "success" in scores:
+        metrics["success"], metrics["interval"] = scores["success"]
+        metrics["lost_episodes"] = sum(completion["fault"] is not None for completion in completions)
+    metrics["reward"], reward_interval = scores["reward"]
+    metrics.setdefault("interval", reward_interval)
+    for name in dict.fromkeys(name for completion in completions for name in completion["rewards"]):
+        metrics[f"reward/{name}"] = known_mean(completion["rewards"].get(name) for completion in completions)
+    return metrics | {
+        "reward_failures": sum(None in completion["rewards"].values() for completion in completions),
+        "truncated": fmean(completion["truncated"] for completion in completions),
+        "length": fmean(completion["tokens"] for completion in completions),
     }
 
 
-def show_results(results: Mapping[str, Figures]) -> None:
-    """A column for each state of the media, and then the breakdowns."""
-    first = results["intact"]
-    main = next(name for name in ("success", "accuracy", "reward") if name in first)
-    label = f"{main} (mean@{first['samples']})" if first["samples"] > 1 else main
-    lines = [[f"{first['rows']:,} rows", *(results if len(results) > 1 else [""])]]
-    lines.append([label, *(with_interval(own, main) for own in results.values())])
-    for name in (name for name in first if name not in ("rows", "samples", "interval", "by", main)):
-        lines.append([name, *(shown(own.get(name), name) for own in results.values())])
-    for column, parts in first["by"].items():
+def _multi_sample_metrics(rows: list[list[Record]], grader: Reward) -> Metrics:
+    """pass@2, pass@4, ..., pass@k and the majority vote, if each row has k > 1 completions."""
+    samples = len(rows[0])
+    if samples == 1:
+        return {}
+    correct = [_correct(row, grader) for row in rows]
+    answers = [[completion["answer"] for completion in row] for row in rows]
+    sizes = [2**power for power in range(1, (samples - 1).bit_length())] + [samples]
+    metrics = {f"pass@{k}": fmean(pass_at(k, row) for row in correct) for k in sizes}
+    return metrics | {"majority": fmean(map(majority, answers, correct))}
+
+
+def show_results(results: Mapping[str, Metrics]) -> None:
+    """Print a table with a column for each state of the media, and then the breakdowns."""
+    intact = results["intact"]
+    main = next(name for name in ("success", "accuracy", "reward") if name in intact)
+    label = f"{main} (mean@{intact['samples']})" if intact["samples"] > 1 else main
+    lines = [[f"{intact['rows']:,} rows", *(results if len(results) > 1 else [""])]]
+    lines.append([label, *(with_interval(metrics, main) for metrics in results.values())])
+    for name in intact:
+        if name not in ("rows", "samples", "interval", "by", main):
+            lines.append([name, *(format_metric(metrics.get(name), name) for metrics in results.values())])
+    for column, parts in intact["by"].items():
         lines += [[], [column]]
         for value, part in parts.items():
-            cells = (with_interval(own["by"][column][value], main) for own in results.values())
+            cells = (with_interval(metrics["by"][column][value], main) for metrics in results.values())
             lines.append([f"  {value} ({part['rows']:,})", *cells])
     show_table(lines)

@@ -1,4 +1,4 @@
-"""What many rows' samples say together."""
+"""Confidence intervals, pass@k and majority voting."""
 
 import math
 from collections import defaultdict
@@ -9,14 +9,14 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def share_interval(shares: Sequence[float], samples: int = 1) -> list[float]:
-    """Wilson's 95% interval for the mean of rows' shares of right samples.
+    """Wilson's 95% interval for the mean of rows' shares of correct samples.
 
     A row's samples are not independent, so they count as however many single trials would vary as much.
     """
     mean, rows = fmean(shares), len(shares)
-    spread = mean * (1 - mean)
-    trials = rows * spread / max(pvariance(shares), spread / samples) if spread and rows > 1 else rows
-    half = _Z * math.sqrt(spread * trials + _Z**2 / 4)
+    variance = mean * (1 - mean)
+    trials = rows * variance / max(pvariance(shares), variance / samples) if variance and rows > 1 else rows
+    half = _Z * math.sqrt(variance * trials + _Z**2 / 4)
     return [min(1.0, max(0.0, (mean * trials + _Z**2 / 2 + side) / (trials + _Z**2))) for side in (-half, half)]
 
 
@@ -28,16 +28,16 @@ def mean_interval(values: Sequence[float]) -> list[float] | None:
     return [fmean(values) - half, fmean(values) + half]
 
 
-def pass_at(k: int, right: Sequence[bool]) -> float:
-    """The chance that `k` of these samples, drawn without replacement, hold a right one."""
-    return 1 - math.comb(len(right) - sum(right), k) / math.comb(len(right), k)
+def pass_at(k: int, correct: Sequence[bool]) -> float:
+    """Unbiased pass@k: the chance that `k` of these samples, drawn without replacement, include a correct one."""
+    return 1 - math.comb(len(correct) - sum(correct), k) / math.comb(len(correct), k)
 
 
-def majority(answers: Sequence[str | None], right: Sequence[bool]) -> float:
-    """Whether the commonest answer is right. A tie earns its share, and what has no answer has no vote."""
+def majority(answers: Sequence[str | None], correct: Sequence[bool]) -> float:
+    """Majority vote: whether the commonest answer is correct. A tie earns its share. None has no vote."""
     votes = defaultdict(list)
-    for answer, is_right in zip(answers, right, strict=True):
+    for answer, is_correct in zip(answers, correct, strict=True):
         if answer is not None:
-            votes[answer].append(is_right)
+            votes[answer].append(is_correct)
     most = max(map(len, votes.values()), default=0)
-    return fmean([fmean(own) for own in votes.values() if len(own) == most] or [0])
+    return fmean([fmean(grades) for grades in votes.values() if len(grades) == most] or [0])

@@ -1,8 +1,9 @@
-"""`lightrft eval`, from the command line."""
+"""`lightrft eval`, from the command line and from Python."""
 
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import socket
 from functools import partial
@@ -10,11 +11,12 @@ from functools import partial
 import numpy as np
 import pytest
 import soundfile
+import torch
 import torch.distributed as dist
 import transformers
 import yaml
 from filelock import FileLock
-from helpers import ROOT, noise, read_log, run_command, small_config
+from helpers import ROOT, noise, read_log, run_command, small_config, varied
 from peft_adapters import rename, write_adapter
 
 import lightrft
@@ -59,7 +61,7 @@ def written(output, name):
 
 
 def texts(records):
-    return [(record["id"], [own["text"] for own in record["completions"]]) for record in records]
+    return [(record["id"], [completion["text"] for completion in record["completions"]]) for record in records]
 
 
 def script(monkeypatch, replies, audio_model):
@@ -81,7 +83,7 @@ def test_the_figures_and_the_predictions(command, audio_model, tmp_path, monkeyp
     wanted = {"rows": 5, "accuracy": 8 / 20, "pass@2": (3 * 5 / 6 + 2 / 2) / 5, "pass@4": 1, "majority": 3 / 5}
     wanted |= {"truncated": 3 / 20, "unparsed": 5 / 20, "reward": 8 / 20}
     assert {name: figures[name] for name in wanted} == pytest.approx(wanted)
-    assert {name: own["accuracy"] for name, own in figures["by"]["task"].items()} == {"even": 0.5, "odd": 0.25}
+    assert {name: part["accuracy"] for name, part in figures["by"]["task"].items()} == {"even": 0.5, "odd": 0.25}
     assert "accuracy (mean@4)   40.0% [21.9%, 61.3%]" in capsys.readouterr().out
 
     predictions = written(tmp_path / "out", "predictions.json")
@@ -92,22 +94,24 @@ def test_the_figures_and_the_predictions(command, audio_model, tmp_path, monkeyp
 
 
 def test_blind_takes_away_what_a_listener_needs(command, audio_model, tmp_path, monkeypatch, capsys):
-    heard = []
+    lengths = []
 
     def listener(prompt):
         [clip] = prompt.media
         is_silent = prompt.model_kwargs.audio_values.std() == 0  # in what the model reads, and in what an engine does
         assert is_silent == (not clip.data.any())
-        heard.append(len(clip.data))
+        lengths.append(len(clip.data))
         return ["cat" if is_silent else "dög" if len(clip.data) == 3000 + 700 * prompt.index else "?"] * 4
 
     script(monkeypatch, listener, audio_model)
     assert command("--blind") == 0
     results = json.loads(written(tmp_path / "out", "results.json").read_text())
-    found = [(results[own]["accuracy"], results[own]["unparsed"]) for own in ("intact", "blank", "swapped")]
+    found = [(results[state]["accuracy"], results[state]["unparsed"]) for state in ("intact", "blank", "swapped")]
     assert found == [(1, 0), (0, 0), (0, 1)]
-    assert heard[:5] == heard[5:10] == sorted(heard[10:])
-    assert ["5", "rows", "intact", "blank", "swapped"] in [own.split() for own in capsys.readouterr().out.splitlines()]
+    assert lengths[:5] == lengths[5:10] == sorted(lengths[10:])
+    assert ["5", "rows", "intact", "blank", "swapped"] in [
+        line.split() for line in capsys.readouterr().out.splitlines()
+    ]
 
 
 def test_a_swap_never_gives_a_row_its_own_media_back(capsys):
@@ -142,12 +146,12 @@ def test_a_checkpoint_answers_as_it_did_in_training_and_the_run_is_unharmed(run,
 def test_it_resumes_and_refuses_to_mix(command, data, run, tmp_path, monkeypatch, capsys):
     assert command() == 0
     answers = written(tmp_path / "out", "answers.jsonl")
-    whole, asked, sample = answers.read_text(), [], BuiltinEngine.sample
-    answers.write_text("".join(whole.splitlines(True)[:3]) + '{"media": "int')
-    monkeypatch.setattr(BuiltinEngine, "sample", lambda own, *args: asked.extend(args[0]) or sample(own, *args))
+    complete, asked, sample = answers.read_text(), [], BuiltinEngine.sample
+    answers.write_text("".join(complete.splitlines(True)[:3]) + '{"media": "int')
+    monkeypatch.setattr(BuiltinEngine, "sample", lambda engine, *args: asked.extend(args[0]) or sample(engine, *args))
     assert command() == 0
     assert [prompt.id for prompt in asked] == ["q3", "q4"]
-    assert answers.read_text() == whole
+    assert answers.read_text() == complete
 
     monkeypatch.setattr("lightrft.models.policy.Policy.__init__", lambda *_: pytest.fail("the weights were loaded"))
     assert command("--by", "task") == 0
@@ -164,7 +168,7 @@ def test_it_resumes_and_refuses_to_mix(command, data, run, tmp_path, monkeypatch
     with FileLock(answers.parent / ".lock"):
         assert command() == 2
     assert "Another evaluation is writing" in capsys.readouterr().err
-    assert answers.read_text() == whole
+    assert answers.read_text() == complete
 
 
 def test_each_row_counts_once_on_any_number_of_ranks(command, tmp_path):
@@ -202,7 +206,7 @@ def test_a_mistake_is_named_before_weights_load(arguments, message, command, no_
 
 def test_an_engine_with_other_weights_is_refused(command, monkeypatch, capsys):
     sample = BuiltinEngine.sample
-    hotter = lambda own, *args: sample(own, *args[:2], args[2].model_copy(update={"temperature": 1.5}))  # noqa: E731
+    hotter = lambda engine, *args: sample(engine, *args[:2], args[2].model_copy(update={"temperature": 1.5}))  # noqa: E731
     monkeypatch.setattr(BuiltinEngine, "has_own_weights", True)
     assert command() == 0
     monkeypatch.setattr(BuiltinEngine, "sample", hotter)
@@ -247,3 +251,77 @@ def test_the_servers_of_a_live_run_and_a_split_for_no_training_set_are_refused(c
     said = capsys.readouterr().err
     assert "Name another server" in said
     assert "SOURCE#validation" in said
+
+
+class Clips(torch.utils.data.Dataset):
+    """The rows of a file, with their waveforms in memory, and columns that JSON does not know."""
+
+    def __init__(self, file):
+        self.folder, self.rows = file.parent, lightrft.read_rows(file)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        path = self.folder / self.rows[index]["audio"]
+        audio = {"array": lightrft.load_audio(path), "sampling_rate": 16_000}
+        extras = {"fold": np.int64(index % 2), "gain": torch.tensor(0.5), "origin": path, "vector": torch.ones(2)}
+        return dict(self.rows[index]) | {"audio": audio} | extras
+
+
+def test_python_gives_the_commands_results(command, audio_model, data, tmp_path):
+    assert command(VARIED, "--blind", "--by", "task") == 0
+    expected = json.loads(written(tmp_path / "out", "results.json").read_text())
+    answers = written(tmp_path / "out", "answers.jsonl").read_text()
+    assert lightrft.evaluate(lightrft.Config.load(tmp_path / "config.yaml", [VARIED]), by=["task"]) == expected
+    assert written(tmp_path / "out", "answers.jsonl").read_text() == answers
+
+    config = small_config(audio_model, tmp_path / "python", SAMPLED)  # no data.eval, and no rewards
+    results = lightrft.evaluate(config, Clips(data), {"choice": 1, varied: np.float32(1)}, blind=True, by=["task"])
+    assert results == json.loads(written(tmp_path / "python", "results.json").read_text())
+    assert results == expected | {"data": "dataset"}
+    assert written(tmp_path / "python", "answers.jsonl").read_text() == answers
+    row = json.loads(written(tmp_path / "python", "predictions.json").read_text())[1]
+    assert (row["id"], row["fold"], row["gain"], row["origin"]) == ("q1", 1, 0.5, str(data.parent / "1.wav"))
+    assert row.keys().isdisjoint({"audio", "vector"})
+
+
+def test_rows_and_rewards_from_python_never_reuse_or_replace_stored_answers(command, tmp_path):
+    assert command() == 0
+    stored = {file: file.read_bytes() for file in (tmp_path / "out").glob("evaluations/*/*.json*")}
+    config = lightrft.Config.load(tmp_path / "config.yaml")
+    for value in (1, 2):  # functions of one name, and rows that differ only inside an array
+        results = lightrft.evaluate(config, rewards=[lambda text, row, value=value: value])["intact"]
+        assert (results["reward"], "reward/choice" in results) == (value, False)
+        rows = [{"prompt": "?", "target": np.array([value])}]
+        results = lightrft.evaluate(config, rows, [lambda text, row: row["target"][0]])["intact"]
+        assert (results["reward"], results["rows"]) == (value, 1)
+    assert {file: file.read_bytes() for file in stored} == stored
+    kept = sorted((tmp_path / "out").glob("evaluations/python-*/results.json"))
+    assert [json.loads(file.read_text())["intact"]["reward"] for file in kept] == [1, 1, 2, 2]
+
+
+def test_a_mistake_in_python_is_named_before_anything_is_written(audio_model, tmp_path, no_weights):
+    config = small_config(audio_model, tmp_path / "out", "rewards.exact=1")
+    rows = [{"prompt": "?", "answer": "a"}]
+    for arguments, message in [
+        (("config.yaml", rows), "Expected a Config"),
+        ((config,), "needs data.eval"),
+        ((config, []), "has no rows"),
+        ((config, rows[0]), "sequence of dicts"),
+        ((config, rows, []), "No reward has a weight"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            lightrft.evaluate(*arguments)
+    config.rewards["exact"] = "heavy"  # an edit in place, which validates nothing
+    with pytest.raises(UserError, match=r"rewards\.exact"):
+        lightrft.evaluate(config, rows)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_python_of_the_docs(run, data, tmp_path, monkeypatch):
+    [block] = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/evaluation.md").read_text())
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"eval": {"max_new_tokens": 2}}))
+    exec(block.replace("runs/r1-aqa", str(run)), names := {"rows": Clips(data)})
+    assert names["results"]["intact"]["by"]["task"].keys() == {"even", "odd"}

@@ -29,8 +29,8 @@ def test_real_runs_get_the_official_counts(name, correct, test_data, capsys):
     result = json.loads(capsys.readouterr().out)
     assert (result["correct"], result["total"], result["accuracy"]) == (correct, 757, correct / 757)
     for published in folder.glob("eval_mmau_mini.txt"):
-        for category, own in result["by"]["sub-category"].items():
-            assert f"\n{category} : {own['accuracy']:.2%} over {own['total']} samples" in published.read_text()
+        for category, counts in result["by"]["sub-category"].items():
+            assert f"\n{category} : {counts['accuracy']:.2%} over {counts['total']} samples" in published.read_text()
 
 
 def test_the_rule():
@@ -40,7 +40,7 @@ def test_the_rule():
 
 def test_rows_without_a_prediction_are_left_out_and_named(tmp_path, capsys):
     said = [{"answer_prediction": "a man"}, {"answer_prediction": "", "answer": "A"}, {"answer_prediction": None}, {}]
-    write_rows(file := tmp_path / "p.jsonl", [ROW | own | {"id": 1, "modality": "[red]\x1b[2J"} for own in said])
+    write_rows(file := tmp_path / "p.jsonl", [ROW | answer | {"id": 1, "modality": "[red]\x1b[2J"} for answer in said])
     assert run_command("score", file, "--benchmark", "MMAR") == 0
     out, err = capsys.readouterr()
     assert out.split()[:7] == ["correct", "total", "accuracy", "MMAR", "1", "2", "50.0%"]
@@ -102,6 +102,6 @@ def test_the_interval_of_a_mean_of_samples_covers_the_truth():
     draw, covered = random.Random(0), 0
     for _ in range(400):
         chances = [draw.betavariate(0.4, 0.6) for _ in range(30)]
-        low, high = share_interval([fmean(draw.random() < own for _ in range(8)) for own in chances], 8)
+        low, high = share_interval([fmean(draw.random() < chance for _ in range(8)) for chance in chances], 8)
         covered += low <= 0.4 <= high
     assert 0.92 < covered / 400 < 0.98
