@@ -1,4 +1,4 @@
-"""`lightrft check`: what training checks before it loads weights, with all that it finds."""
+"""`lightrft check`: run the checks that come before weights load, and report every problem and the memory plan."""
 
 import json
 import math
@@ -40,13 +40,14 @@ Report = dict[str, Any]  # rows, problems and memory
 
 
 def run_check(config: Config, as_json: bool, gpu_gb: float | None = None, gpus: int = 1) -> None:
-    """Raises a `UserError` at the end if there is any problem. A plan that does not fit is none: it is an estimate."""
+    """Check a config, and raise a `UserError` for any problem. A plan that does not fit is only an estimate."""
     report: Report = {"rows": [], "problems": []}
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             config, device = _planned_for(config, gpu_gb, gpus)
             only_eval = config.data.train is None and config.data.eval is not None
-            (_check_evaluation if only_eval else _check_training)(config, device, report, as_json)
+            check = _check_evaluation if only_eval else _check_training
+            check(config, device, report, as_json)
             if not report["problems"]:
                 fits = report.get("memory", {}).get("fits", True)
                 log("No problems." if fits else "No problems, except that the plan does not fit.")
@@ -57,9 +58,8 @@ def run_check(config: Config, as_json: bool, gpu_gb: float | None = None, gpus: 
         if as_json and (sys.exception() is None or isinstance(sys.exception(), UserError)):
             print(json.dumps(report, default=str))
     if count := len(report["problems"]):
-        remedy = (
-            "Training will skip them." if config.data.skip_bad_rows else "Mend them, or set data.skip_bad_rows=true."
-        )
+        skips = config.data.skip_bad_rows
+        remedy = "Training will skip them." if skips else "Fix them, or set data.skip_bad_rows=true."
         raise UserError(f"{count:,} rows have problems. {remedy}")
 
 
@@ -84,8 +84,8 @@ def _check_evaluation(config: Config, device: Device, report: Report, as_json: b
     dataset = open_held_out(config, family)
     log("Checking for `lightrft eval`, because the config has no data.train.")
     sets = validate_for_rewards(config, family, rewards, config.eval, dataset, None)
-    _tell(sets, config, family, report, as_json)
-    _tell_memory(config, workload_of("eval", config, family, sets), device, report)
+    _report_data(sets, config, family, report, as_json)
+    _report_memory(config, workload_of("eval", config, family, sets), device, report)
     check_engine(config, family)
 
 
@@ -98,12 +98,12 @@ def _check_training(config: Config, device: Device, report: Report, as_json: boo
         log("Checking for `lightrft train`.")
         sets = validate_for_rewards(config, family, rewards, config.rollout, dataset, eval_set)
     else:
-        kind = PreferenceObjective if {"chosen", "rejected"} & columns_of(dataset) else SFTObjective
-        command, longest_reply = kind.command, kind(family).longest_reply
+        objective = PreferenceObjective if {"chosen", "rejected"} & columns_of(dataset) else SFTObjective
+        command, longest_reply = objective.command, objective(family).longest_reply
         log(f"Checking for `lightrft {command}`, because the config has no rewards.")
         sets = validate_for_replies(command, family, longest_reply, dataset, eval_set)
-    _tell(sets, config, family, report, as_json)
-    _tell_memory(config, workload_of(command, config, family, sets, algorithm), device, report)
+    _report_data(sets, config, family, report, as_json)
+    _report_memory(config, workload_of(command, config, family, sets, algorithm), device, report)
     if not report["problems"]:
         require_gradient(config, dataset)
     check_sharding(config, family)
@@ -112,17 +112,18 @@ def _check_training(config: Config, device: Device, report: Report, as_json: boo
         check_engine(config, family)
 
 
-def _tell(sets: list[ValidationReport], config: Config, family: Family, report: Report, as_json: bool) -> None:
-    for found in sets:
-        log("\n  ".join([found.summary(), *found.details()]))
-        report["rows"] += _rows(found, family) if as_json else []
-        for index, reason in found.problems.items():
-            table, at = found.dataset.place(index)
-            report["problems"].append({"row": at + 1, "file": table.name, "reason": reason})
-        if found.problems:
-            warn(found.listing())
+def _report_data(sets: list[ValidationReport], config: Config, family: Family, report: Report, as_json: bool) -> None:
+    for validated in sets:
+        log("\n  ".join([validated.summary(), *validated.details()]))
+        report["rows"] += _row_records(validated, family) if as_json else []
+        for index, reason in validated.problems.items():
+            table, position = validated.dataset.place(index)
+            report["problems"].append({"row": position + 1, "file": table.name, "reason": reason})
+        if validated.problems:
+            warn(validated.listing())
     warn_of(*sets)
-    for first in (sets[0].dataset.prompt(int(index)) for index in sets[0].usable[:1]):
+    if len(sets[0].usable):
+        first = sets[0].dataset.prompt(int(sets[0].usable[0]))
         with open_player(config, family) as player:
             [state] = player.first_states([first], config.rollout.max_new_tokens) if player else [first]
         if not isinstance(state, Prompt):
@@ -130,7 +131,7 @@ def _tell(sets: list[ValidationReport], config: Config, family: Family, report: 
         log(f"The first prompt, as the model reads it:\n{state.text}")
 
 
-def _tell_memory(config: Config, workload: Workload, device: Device, report: Report) -> None:
+def _report_memory(config: Config, workload: Workload, device: Device, report: Report) -> None:
     if not (workload.eval if workload.command == "eval" else workload.train):  # no row passed, so none is the longest
         return
     plan = make_plan(config, workload, device)
@@ -140,10 +141,10 @@ def _tell_memory(config: Config, workload: Workload, device: Device, report: Rep
     report["memory"] = plan.as_json()
 
 
-def _rows(found: ValidationReport, family: Family) -> list[dict[str, Any]]:
+def _row_records(validated: ValidationReport, family: Family) -> list[dict[str, Any]]:
     rows = []
-    for index, tokens in zip(found.usable.tolist(), found.records["tokens"].tolist(), strict=True):
-        row = found.dataset.row(index)
+    for index, tokens in zip(validated.usable.tolist(), validated.records["tokens"].tolist(), strict=True):
+        row = validated.dataset.row(index)
         answer = json.loads(json.dumps(row.fields.get("answer"), default=str), parse_constant=lambda _: None)  # no NaN
         rows.append({"id": row.name(index), "prompt": family.render(row.messages), "answer": answer, "tokens": tokens})
     return rows

@@ -17,9 +17,10 @@ from lightrft.utils.run_files import read_environment
 
 
 def export_run(source: Path, out: Path, float32: bool = False, adapter: bool = False) -> None:
-    """`source` is a run folder, for its newest checkpoint, or one of its checkpoints."""
+    """Export `source` to `out`. It is a checkpoint, or a run folder for its newest checkpoint."""
     require_unused(out)
-    if not (run := run_of(source)):
+    run = run_of(source)
+    if not run:
         raise UserError(f"{source} is neither a run folder nor a checkpoint inside one.")
     environment, checkpoint = read_environment(run), checkpoint_of(source)
     if adapter and not Config.load(environment["config"]).model.has_adapters:

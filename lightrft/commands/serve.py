@@ -21,11 +21,11 @@ def serve(config: Config, host: str, port: int) -> None:
     engine = config.rollout.engine
     if engine == "builtin":
         raise UserError("The built-in engine has no server. Set rollout.engine to vllm or sglang.")
-    # The trainer's own config will do: what it says of other servers is not for this one.
+    # Ignore rollout.url, so that the trainer's config can be given as it is.
     config = config.model_copy(update={"rollout": config.rollout.model_copy(update={"url": []})})
     family = load_family(config.model)
     check_engine(config, family)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the scratch folder goes too
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the scratch folder is removed
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(KeyboardInterrupt):
         setup = sglang_setup if engine == "sglang" else vllm_server_setup
         arguments, variables = setup(

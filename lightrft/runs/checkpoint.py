@@ -1,4 +1,4 @@
-"""Checkpoints: whole tensors in safetensors, so that any number of ranks can load them, and a little JSON.
+"""Checkpoints: full tensors in safetensors, so that any number of ranks can load them, and a little JSON.
 
 The schedule, the rows and the random numbers all follow from the step, and need no storing.
 """
@@ -24,32 +24,33 @@ from lightrft.utils.run_files import require_known_version
 
 FORMAT_VERSION = 2  # adds 8-bit moments. A checkpoint without them is still written as version 1
 NamedTensors = Iterator[tuple[str, Tensor]]
-CRITIC = "critic/"  # before the names of its weights and metrics
+CRITIC = "critic/"  # the prefix of the critic's weights and metrics
 _FILE_BYTES = 2**31  # the most that the writing rank holds at once
 
 
 class Damaged(UserError):
-    pass
+    """A checkpoint whose files are missing or changed."""
 
 
 def list_checkpoints(run: Path, kind: str = "step") -> list[Path]:
-    """Oldest first. `kind` is step, or best for the weights that evaluated best."""
-    found = (own for own in run.glob(f"checkpoints/{kind}-*") if own.name.removeprefix(f"{kind}-").isdecimal())
-    return sorted(found, key=step_of)
+    """List a run's checkpoints, oldest first. `kind` is step, or best for the weights that evaluated best."""
+    folders = run.glob(f"checkpoints/{kind}-*")
+    return sorted((folder for folder in folders if folder.name.removeprefix(f"{kind}-").isdecimal()), key=step_of)
 
 
 def step_of(checkpoint: Path) -> int:
+    """The step in a checkpoint's name."""
     return int(checkpoint.name.rpartition("-")[2])
 
 
 def save_checkpoint(
     run: Path, kind: str, step: int, parts: dict[str, NamedTensors], state: dict[str, Any], keep: int
 ) -> None:
-    """All ranks call it, because `parts` gather their tensors. The first one writes."""
+    """Save a checkpoint atomically, and keep the newest `keep`. All ranks gather `parts`, and rank 0 writes."""
     checkpoint = run / "checkpoints" / f"{kind}-{step:06d}"
 
     def write() -> None:
-        with writing(checkpoint, "The earlier checkpoints are whole."):
+        with writing(checkpoint, "The earlier checkpoints are intact."):
             with written_aside(checkpoint) as folder:
                 version = 1
                 for name, tensors in parts.items():
@@ -58,12 +59,12 @@ def save_checkpoint(
                         if any(tensor.dtype == torch.uint8 for tensor in piece.values()):
                             version = 2
                 checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
-                facts = {"format_version": version, "step": step, **state, "crc32": checksums}
-                (folder / "state.json").write_text(json.dumps(facts, indent=2) + "\n")
+                metadata = {"format_version": version, "step": step, **state, "crc32": checksums}
+                (folder / "state.json").write_text(json.dumps(metadata, indent=2) + "\n")
                 for file in (*folder.iterdir(), folder):
                     flush(file)
             flush(checkpoint.parent)  # on disk before the older ones go
-        others = [own for own in list_checkpoints(run, kind) if own != checkpoint]
+        others = [other for other in list_checkpoints(run, kind) if other != checkpoint]
         for old in others[: max(0, len(others) + 1 - keep)]:
             old.rename(old.with_name(f".{old.name}.removed"))  # so that a kill never leaves half of one in view
         for leftover in checkpoint.parent.glob(".*-*.*"):
@@ -93,12 +94,13 @@ def _checksum(file: Path) -> int:
 
 
 def read_state(checkpoint: Path, verify: bool = False) -> dict[str, Any]:
+    """Read a checkpoint's state.json. `verify` also checks each file's checksum."""
     try:
         state: dict[str, Any] = json.loads((checkpoint / "state.json").read_text())
         require_known_version(checkpoint, state["format_version"], FORMAT_VERSION)
         for name, checksum in state["crc32"].items():
             if verify and _checksum(checkpoint / name) != checksum:
-                raise ValueError(f"{name} is not as it was written")
+                raise ValueError(f"{name} does not match its checksum")
     except (PermissionError, IsADirectoryError) as error:
         raise UserError(f"{checkpoint} cannot be read: {error}") from None
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
@@ -107,13 +109,13 @@ def read_state(checkpoint: Path, verify: bool = False) -> dict[str, Any]:
 
 
 def read_tensors(checkpoint: Path, part: str) -> dict[str, Tensor]:
-    """`part`: weights, optimizer or reference. The tensors are mapped, and read only where they are used."""
+    """Memory-map the tensors of one `part` of a checkpoint: weights, optimizer or reference."""
     files = [name for name in read_state(checkpoint)["crc32"] if name.startswith(part)]
     return {name: value for file in files for name, value in load_file(checkpoint / file).items()}
 
 
 def newest_intact(run: Path) -> Path | None:
-    """The checkpoint to resume from. Damaged ones after it are set aside, and never deleted."""
+    """Find the checkpoint to resume from. Damaged ones after it are renamed, and never deleted."""
     damaged: dict[Path, Damaged] = {}
     for checkpoint in reversed(list_checkpoints(run)):
         try:
@@ -127,12 +129,14 @@ def newest_intact(run: Path) -> Path | None:
             warn(f"{reason} It is now {aside.name}, and the run goes on from {checkpoint.name}.")
         return checkpoint
     if damaged:
-        raise UserError(f"{next(iter(damaged.values()))} No older one is whole. Remove {run} to start again.")
+        raise UserError(f"{next(iter(damaged.values()))} No older one is intact. Remove {run} to start again.")
     return None
 
 
 def require_same_shapes(weights: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
     """Refuse a checkpoint whose tensors are not exactly the weights that train."""
     shapes = [{(name, tuple(shape_only(value).shape)) for name, value in side.items()} for side in (weights, saved)]
-    if odd := sorted(shapes[0] ^ shapes[1]):
-        raise UserError(f"The checkpoint does not fit the model: only one of them trains {odd[0][0]} {odd[0][1]}.")
+    if mismatched := sorted(shapes[0] ^ shapes[1]):
+        raise UserError(
+            f"The checkpoint does not fit the model: only one of them trains {mismatched[0][0]} {mismatched[0][1]}."
+        )

@@ -1,4 +1,4 @@
-"""A tuned model on disk: the source's own files with the trained tensors replaced.
+"""Export a tuned model in Hugging Face format: the source's files with the trained tensors replaced.
 
 So its weight names are the original's, and whatever was never loaded, such as Omni's talker, comes along.
 """
@@ -25,7 +25,7 @@ from lightrft.utils import distributed
 from lightrft.utils.console import log
 from lightrft.utils.files import writing, written_aside
 
-_CARRIED = ("generation_config.json", "spk_dict.pt", "LICENSE*", "NOTICE*")
+_COPIED = ("generation_config.json", "spk_dict.pt", "LICENSE*", "NOTICE*")
 
 
 def export_results(policy: Network, run: Path) -> None:
@@ -38,7 +38,7 @@ def export_results(policy: Network, run: Path) -> None:
 
 @torch.no_grad()
 def export_model(policy: Network, out: Path) -> None:
-    """All ranks call it, because the weights may be spread over them. The first one writes."""
+    """Write the model with any adapter merged. All ranks call it, because weights may be sharded. Rank 0 writes."""
     files = _updated_files(policy)
 
     def write() -> None:
@@ -51,10 +51,12 @@ def export_model(policy: Network, out: Path) -> None:
 def _updated_files(policy: Network) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """Each file's name and tensors, one file in memory at a time."""
     names, changed = DiskNames(policy), dict(changed_weights(policy))
-    homes = {stored: name for name, (own, _) in changed.items() for stored in names.as_stored(name, shape_only(own))}
+    trained_name: dict[str, str] = {}  # of each stored tensor that has changed
+    for name, (weight, _) in changed.items():
+        trained_name |= dict.fromkeys(names.as_stored(name, shape_only(weight)), name)
     for file in weight_files(policy.source):
         tensors = load_file(file)
-        for name in sorted({homes[stored] for stored in tensors if stored in homes}):
+        for name in sorted({trained_name[stored] for stored in tensors if stored in trained_name}):
             weight, adapter = changed[name]
             trained = merged(weight if adapter else master_value(weight), adapter, policy.dtype)
             for stored, value in names.as_stored(name, trained).items():
@@ -80,7 +82,7 @@ def _write_model(policy: Network, files: Iterator[tuple[str, dict[str, Tensor]]]
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         _write_config(policy, folder)
         policy.family.processor.save_pretrained(folder)
-        for file in (file for pattern in _CARRIED for file in policy.source.glob(pattern) if file.is_file()):
+        for file in (file for pattern in _COPIED for file in policy.source.glob(pattern) if file.is_file()):
             shutil.copyfile(file, folder / file.name)
 
 

@@ -50,7 +50,7 @@ nf4 = BitsAndBytesConfig(
 
 @torch.no_grad()
 def export_adapter(policy: Network, out: Path) -> None:
-    """Write the adapter, the modules that trained whole, the processor and a model card. All ranks must call it."""
+    """Write the adapter, the fully trained modules, the processor and a model card. All ranks must call it."""
     model, full_modules = policy.model, _full_modules(policy.model)
     tensors = {}
     for name, weight in model.named_parameters():
@@ -125,7 +125,7 @@ def _model_card(policy: Network, lora: Model) -> str:
 
 
 def _outside_decoder(policy: Network) -> list[str]:
-    """The names of the modules beside the decoder, which QLoRA leaves as they are."""
+    """The names of the modules outside the decoder, which QLoRA leaves as they are."""
     decoder = policy.family.decoder(policy.model)
     names = {module: name for name, module in policy.model.named_modules()}
     ancestors = [module for module in names if module is not decoder and decoder in set(module.modules())]

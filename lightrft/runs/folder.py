@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import PackageNotFoundError, version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -31,20 +32,24 @@ _PACKAGES = ("lightrft", "torch", "transformers", "peft", "numpy", "soundfile", 
 
 
 class RunFolder:
-    def __init__(self, config: Config, facts: dict[str, Any], tokenizer: Any = None) -> None:
-        """`facts` is what identifies the run beside its config: the command, the data and the rewards."""
-        self.config, self.facts = config, facts
+    """Writes a run's config, metrics, samples and report. Every rank has one, and rank 0 writes the logs."""
+
+    def __init__(self, config: Config, metadata: dict[str, Any], tokenizer: Any = None) -> None:
+        """`metadata` identifies the run together with its config: the command, the data and the rewards."""
+        self.config, self.metadata = config, metadata
         self.path = Path(config.output).expanduser()
-        self.report: Callable[[int, dict[str, Any]], None] | None = None
-        self.recorder = Recorder(self.path, tokenizer)
+        self._recorder = Recorder(self.path, tokenizer)
+        self._report: Callable[[int, dict[str, Any]], None] | None = None  # on rank 0, within `reported`
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        def claim() -> None:
-            lock_folder(self.path, held, f"Another run is writing to {self.path}. Set output to another folder.")
-            refuse_other_runs(self.path, self.config, self.facts)
+        """Lock the folder, and refuse it if it holds a different run."""
 
-        with ExitStack() as held, self.recorder.encoder:
+        def claim() -> None:
+            lock_folder(self.path, stack, f"Another run is writing to {self.path}. Set output to another folder.")
+            refuse_other_runs(self.path, self.config, self.metadata)
+
+        with ExitStack() as stack, self._recorder.encoder:
             distributed.run_on_rank0(claim)
             yield
 
@@ -55,7 +60,7 @@ class RunFolder:
         adapter = self.config.model.adapter
         environment = {
             "format_version": FORMAT_VERSION,
-            **self.facts,
+            **self.metadata,
             "model_folder": str(model_folder.absolute()),
             **({"adapter_folder": str(adapter_folder(adapter).absolute())} if adapter else {}),
             "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
@@ -68,42 +73,48 @@ class RunFolder:
         for name in LOGS:
             if (self.path / name).exists():
                 _cut_after(self.path / name, -1 if step is None else step)
-        for best in list_checkpoints(self.path, "best") if step is None else ():  # an abandoned attempt's
-            shutil.rmtree(best)
+        if step is None:
+            for abandoned in list_checkpoints(self.path, "best"):
+                shutil.rmtree(abandoned)
 
     @contextmanager
     def reported(self) -> Iterator[None]:
-        """Within it, what is logged also reaches the terminal's warnings, the page, TensorBoard and W&B."""
+        """Within this context, logged metrics also go to the health warnings, report.html, TensorBoard and W&B."""
 
         def start() -> None:
-            self.report = held.enter_context(reporting(self.config, self.path, self.recorder.wait))
+            self._report = stack.enter_context(reporting(self.config, self.path, self._recorder.wait))
 
-        with ExitStack() as held:
+        with ExitStack() as stack:
             distributed.run_on_rank0(start)
             yield
-            self.recorder.wait()
+            self._recorder.wait()
             distributed.gather(None)  # the last page has every rank's previews
 
     def log_metrics(self, step: int, metrics: dict[str, Any]) -> None:
+        """Append a line to metrics.jsonl, and report it."""
         self._append("metrics.jsonl", [{"step": step, **metrics}])
-        if self.report:
-            self.report(step, _finite(metrics))
+        if self._report:
+            self._report(step, _finite(metrics))
 
     def log_samples(self, step: int, groups: list[Group]) -> None:
-        """Each group is recorded by the rank that holds its media."""
-        self.recorder.wait()
-        logged = enumerate(groups[: self.config.train.log_groups])
-        own = [(at, self.recorder.record(step, group)) for at, group in logged if group.rank == distributed.rank()]
-        records = [record for _, record in sorted(pair for share in distributed.gather(own) for pair in share)]
+        """Append the first `train.log_groups` groups to samples.jsonl. The rank that holds a group records it."""
+        self._recorder.wait()
+        local_records = [
+            (index, self._recorder.record(step, group))
+            for index, group in enumerate(groups[: self.config.train.log_groups])
+            if group.rank == distributed.rank()
+        ]
+        records = [record for _, record in sorted(chain.from_iterable(distributed.gather(local_records)))]
         self._append("samples.jsonl", records)
         for record in records[: self.config.report.print_samples]:
             log(describe(record))
 
     def log_answers(self, step: int, records: list[dict[str, Any]]) -> None:
+        """Append an evaluation's answers to eval.jsonl."""
         self._append("eval.jsonl", [{"step": step, **record} for record in records])
 
     def flush_logs(self) -> None:
-        """Before a checkpoint, so that a power cut never leaves it ahead of its lines."""
+        """Flush the logs before a checkpoint, so that a power cut never leaves it ahead of them."""
         for name in LOGS:
             if distributed.rank() == 0 and (self.path / name).exists():
                 flush(self.path / name)

@@ -9,7 +9,7 @@ from lightrft.runs.checkpoint import list_checkpoints
 from lightrft.utils.console import log
 from lightrft.utils.run_files import LOGS, read_environment
 
-_OURS = ("config.yaml", "model", "adapter", "checkpoints", "replay", "report.html", *LOGS)
+_RUN_FILES = ("config.yaml", "model", "adapter", "checkpoints", "replay", "report.html", *LOGS)
 # A resumed run must be the same run. Its length, rates, memory settings and evaluation may change.
 _FIXED_KEYS = (
     "model.path", "model.lora", "model.adapter", "model.quantize",
@@ -21,28 +21,31 @@ _FIXED_KEYS = (
 )  # fmt: skip
 
 
-def refuse_other_runs(path: Path, config: Config, facts: dict[str, Any]) -> None:
+def refuse_other_runs(path: Path, config: Config, metadata: dict[str, Any]) -> None:
+    """Raise unless `path` is free, or holds this same run. Logs the changes that a resume allows."""
     remedy = "Set output to another folder, or remove this one."
     if not (path / "environment.json").exists():
-        if taken := [name for name in _OURS if (path / name).exists()]:
+        if taken := [name for name in _RUN_FILES if (path / name).exists()]:
             raise UserError(f"{path} holds a {taken[0]} that a run would overwrite. {remedy}")
     elif list_checkpoints(path):
         stored = read_environment(path)
-        was, then = Config.load(stored["config"]), {key: stored.get(key) for key in facts}
-        if changes := differences(_identity(was, then), _identity(config, facts)):
+        stored_config = Config.load(stored["config"])
+        stored_metadata = {key: stored.get(key) for key in metadata}
+        if changes := differences(_identity(stored_config, stored_metadata), _identity(config, metadata)):
             raise UserError("\n".join([f"{path} holds a different run:", *changes, remedy]))
-        if changes := differences(*(_flatten(own.model_dump(mode="json")) for own in (was, config))):
+        before, after = stored_config.model_dump(mode="json"), config.model_dump(mode="json")
+        if changes := differences(_flatten(before), _flatten(after)):
             log("\n".join(["Since this run last stopped, its config has changed:", *changes]))
     elif (path / "model").exists():
-        raise UserError(f"{path} holds a finished run, with no checkpoint to go on from. {remedy}")
+        raise UserError(f"{path} holds a finished run, with no checkpoint to resume from. {remedy}")
 
 
-def _identity(config: Config, facts: dict[str, Any]) -> dict[str, Any]:
+def _identity(config: Config, metadata: dict[str, Any]) -> dict[str, Any]:
     flat = _flatten(config.model_dump(mode="json", exclude={"agent": {"replay": {"max_scored"}}}))
     fixed = {key: value for key, value in flat.items() if key.startswith(_FIXED_KEYS)}
-    fixed |= {f"algorithm.{key.replace('_', '.')}": value for key, value in (facts.get("preset") or {}).items()}
+    fixed |= {f"algorithm.{key.replace('_', '.')}": value for key, value in (metadata.get("preset") or {}).items()}
     fixed["model.train"] = sorted(set(config.model.train))
-    return fixed | {key: value for key, value in facts.items() if key != "preset"}
+    return fixed | {key: value for key, value in metadata.items() if key != "preset"}
 
 
 def _flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -18,29 +18,30 @@ from lightrft.utils.run_files import read_environment
 
 @dataclass
 class Weights:
-    """What `model.path` names."""
+    """The weights to evaluate: a model section, and perhaps a checkpoint to load into it."""
 
     path: Path
     settings: ModelConfig  # the model to load, with its adapter
-    checkpoint: Path | None = None  # to load into that
+    checkpoint: Path | None = None
 
 
 def find_weights(config: Config) -> Weights:
     """Resolve `model.path` for evaluation. Adapters stay unmerged, so that what is scored is what was trained."""
     settings, path = config.model, Path(config.model.path).expanduser()
-    plain = settings.model_copy(update={"lora": None, "train": []})  # nothing trains
+    frozen = settings.model_copy(update={"lora": None, "train": []})
     if (path / "adapter_config.json").is_file():
         if (path / HEAD_FILE).is_file():
             raise UserError(f"{path} is a reward model's adapter, which answers no questions.")
-        return Weights(path, plain.model_copy(update={"path": _base_of(path), "adapter": str(path)}))
+        return Weights(path, frozen.model_copy(update={"path": _base_of(path), "adapter": str(path)}))
     if path.name == "model" and run_of(path.parent):
         # The run's adapter and 4-bit decoder are in these weights already, and must not be applied again.
-        return Weights(path, plain.model_copy(update={"adapter": None, "quantize": None}))
-    if not (run := run_of(path)):
+        return Weights(path, frozen.model_copy(update={"adapter": None, "quantize": None}))
+    run = run_of(path)
+    if not run:
         run = run_of(Path(config.output).expanduser())
         if run and read_environment(run)["config"]["model"]["path"] == settings.path:
             warn(f"{settings.path} is the model before training. For the trained one, add model.path={config.output}")
-        return Weights(adapter_folder(settings.adapter) if settings.adapter else path, plain)
+        return Weights(adapter_folder(settings.adapter) if settings.adapter else path, frozen)
     if read_environment(run)["command"] == "reward-model":
         raise UserError(
             f"{run} trained a reward model, which answers no questions. Its metrics.jsonl has its accuracy."
@@ -48,15 +49,15 @@ def find_weights(config: Config) -> Weights:
     checkpoint = checkpoint_of(path)
     if checkpoint or (run / "adapter").is_dir():
         trained = model_of(run, checkpoint)
-        kept = {key: getattr(trained, key) for key in ("path", "lora", "adapter", "quantize", "train")}
-        kept["processor"] = settings.processor or trained.processor
+        from_run = {key: getattr(trained, key) for key in ("path", "lora", "adapter", "quantize", "train")}
+        from_run["processor"] = settings.processor or trained.processor
         if not checkpoint:
-            kept |= {"lora": None, "train": [], "adapter": str(run / "adapter")}
-        return Weights(checkpoint or run / "adapter", settings.model_copy(update=kept), checkpoint)
+            from_run |= {"lora": None, "train": [], "adapter": str(run / "adapter")}
+        return Weights(checkpoint or run / "adapter", settings.model_copy(update=from_run), checkpoint)
     if not (run / "model").is_dir():
         raise UserError(f"{run} has neither a checkpoint nor a final model yet.")
     final = {"path": str(run / "model"), "adapter": None, "quantize": None}
-    return Weights(run / "model", plain.model_copy(update=final))
+    return Weights(run / "model", frozen.model_copy(update=final))
 
 
 def _base_of(adapter: Path) -> str:
@@ -76,6 +77,7 @@ def run_of(source: Path) -> Path | None:
 
 
 def checkpoint_of(source: Path) -> Path | None:
+    """`source` if it is a checkpoint, and otherwise the newest checkpoint of that run folder."""
     return source if (source / "state.json").is_file() else next(reversed(list_checkpoints(source)), None)
 
 
@@ -85,7 +87,7 @@ def model_of(run: Path, checkpoint: Path | None) -> ModelConfig:
     if checkpoint:
         read_state(checkpoint, verify=True)
     settings = Config.load(environment["config"]).model
-    # The very files that the run read: its path may be relative, and a hub model may have changed since.
+    # Prefer the folders that the run read: its path may be relative, and a hub model may have changed since.
     for key, folder in (("path", environment["model_folder"]), ("adapter", environment.get("adapter_folder"))):
         if folder and Path(folder).is_dir():
             setattr(settings, key, folder)

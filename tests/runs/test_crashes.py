@@ -131,7 +131,7 @@ def test_the_best_by_evaluation_is_kept_through_a_resume(audio_model, tmp_path, 
 
     options = {"reward": scripted, "eval_dataset": [{"prompt": "?", "held_out": True}]}
     train(audio_model, tmp_path, "eval={every: 1, max_new_tokens: 1}", **options)
-    second = {name: own.clone() for name, own in read_weights(tmp_path / "model").items()}
+    second = {name: weight.clone() for name, weight in read_weights(tmp_path / "model").items()}
     train(audio_model, tmp_path, "eval={every: 1, max_new_tokens: 1}", "train.steps=5", **options)
     assert names(tmp_path) == ["best-000002", "step-000004", "step-000005"]
     assert run_command("export", tmp_path / "checkpoints" / "best-000002", tmp_path / "best") == 0
@@ -170,5 +170,5 @@ def test_gradients_that_are_not_finite_are_skipped_counted_and_then_fatal(audio_
         train(audio_model, tmp_path, "train.steps=9", algorithm={"loss": loss})
     assert [line["skipped_updates"] for line in read_log(tmp_path)] == [0, 1, 0, 1, 1, 1]
     torch.testing.assert_close(
-        *(read_weights(tmp_path / "checkpoints" / own) for own in names(tmp_path)), atol=0, rtol=0
+        *(read_weights(tmp_path / "checkpoints" / name) for name in names(tmp_path)), atol=0, rtol=0
     )
