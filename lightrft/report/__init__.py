@@ -1,1 +1,1 @@
-"""What a run shows of itself: warnings, TensorBoard and Weights & Biases, and the page report.html."""
+"""Reporting on a run: health warnings, TensorBoard, Weights & Biases, and report.html."""

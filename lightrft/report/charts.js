@@ -26,24 +26,24 @@ function swatch(colour) {
 // Round numbers that span low to high.
 function ticksOf(low, high, least = 0) {
   const span = high - low || Math.abs(high) || 1, power = 10 ** Math.floor(Math.log10(span / 4));
-  const gap = Math.max(least, [1, 2, 5, 10].find((own) => own * power >= span / 4) * power);
+  const gap = Math.max(least, [1, 2, 5, 10].find((factor) => factor * power >= span / 4) * power);
   const first = Math.floor(low / gap), count = Math.max(1, Math.ceil(high / gap - 1e-9) - first);
-  return Array.from({ length: count + 1 }, (_, at) => Number(((first + at) * gap).toPrecision(10)));
+  return Array.from({ length: count + 1 }, (_, index) => Number(((first + index) * gap).toPrecision(10)));
 }
 
 // A centred mean, for a curve with enough points to be noisy.
 function smoothed(points) {
   const reach = Math.floor(points.length / 30);
-  return points.map(([step], at) => {
-    const near = points.slice(Math.max(0, at - reach), at + reach + 1);
-    return [step, near.reduce((sum, own) => sum + own[1], 0) / near.length];
+  return points.map(([step], index) => {
+    const near = points.slice(Math.max(0, index - reach), index + reach + 1);
+    return [step, near.reduce((sum, point) => sum + point[1], 0) / near.length];
   });
 }
 
 // Each line is {label, colour, points}, and has low and high if there is an interval.
 function chart(title, lines) {
   const all = lines.flatMap((line) => [...line.points, ...(line.low || []), ...(line.high || [])]);
-  const range = (axis) => [Math.min, Math.max].map((pick) => all.map((own) => own[axis]).reduce((a, b) => pick(a, b)));
+  const range = (axis) => [Math.min, Math.max].map((pick) => all.map((point) => point[axis]).reduce((a, b) => pick(a, b)));
   const last = Math.max(1, range(0)[1]), ticks = ticksOf(...range(1));
   const x = (step) => 42 + (step / last) * 246;
   const y = (value) => 122 - ((value - ticks[0]) / (ticks.at(-1) - ticks[0])) * 114;
@@ -69,10 +69,10 @@ function chart(title, lines) {
   function read(step) {
     for (const end of ["x1", "x2"]) cursor.setAttribute(end, x(step));
     legend.replaceChildren(...lines.map(({ label, colour, points, low, high }) => {
-      const at = points.reduce((best, own, n) => (Math.abs(own[0] - step) < Math.abs(points[best][0] - step) ? n : best), 0);
-      const interval = low?.[at] ? ` (${shortly(low[at][1])} to ${shortly(high[at][1])})` : "";
-      const where = lines.length > 2 ? "" : ` at step ${points[at][0]}`;
-      return html("span", {}, swatch(colour), `${label} ${shortly(points[at][1])}${interval}${where}`);
+      const index = points.reduce((best, point, n) => (Math.abs(point[0] - step) < Math.abs(points[best][0] - step) ? n : best), 0);
+      const interval = low?.[index] ? ` (${shortly(low[index][1])} to ${shortly(high[index][1])})` : "";
+      const where = lines.length > 2 ? "" : ` at step ${points[index][0]}`;
+      return html("span", {}, swatch(colour), `${label} ${shortly(points[index][1])}${interval}${where}`);
     }));
   }
   plot.addEventListener("pointermove", (event) => {
@@ -104,7 +104,7 @@ function curves(runs) {
   const main = MAIN_CURVES.map(([pattern, title]) => take(pattern).map((key) => across(key, key.replace(pattern, title))));
   const phases = take(/^seconds\//);
   const times = runs.map(({ name, curves }) => {
-    const lines = phases.map((key, at) => ({ label: key.slice(8), colour: colourOf(at), points: curves[key] }));
+    const lines = phases.map((key, index) => ({ label: key.slice(8), colour: colourOf(index), points: curves[key] }));
     const timed = lines.filter((line) => line.points);
     return timed.length > 0 && chart(`Seconds in each phase${runs.length > 1 ? `: ${name}` : ""}`, timed);
   });

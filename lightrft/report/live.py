@@ -1,4 +1,4 @@
-"""What is shown while a run trains. All of it follows from the run folder, and none of it stops the run."""
+"""Reporting while a run trains. It is all derived from the run folder, and a failure in it never stops the run."""
 
 import math
 import time
@@ -14,20 +14,21 @@ from lightrft.report.sinks import open_sinks
 from lightrft.utils.console import log, warn
 from lightrft.utils.run_files import read_environment, read_metrics
 
-_MOST_TIME = 0.02  # of a run, for refreshing its page
+_MAX_TIME_SHARE = 0.02  # of a run's time that refreshing its page may take
 
 
 @contextmanager
 def reporting(config: Config, run: Path, settle: Callable[[], None]) -> Iterator[Callable[[int, dict[str, Any]], None]]:
-    """Yield what is called with each step's metrics, once they are logged. `settle` waits for the run's files."""
+    """Yield a function to call with each step's logged metrics. `settle` waits until the previews are written."""
     settings, earlier = config.report, read_metrics(run)
     health = Health(read_environment(run), earlier)
     sinks = open_sinks(config, run, earlier[-1]["step"] + 1 if earlier else 0)
-    due, has_failed = 0.0 if settings.every_seconds else math.inf, True
+    due = 0.0 if settings.every_seconds else math.inf  # when the page is next refreshed
+    has_failed = True
 
     def refresh() -> float:
         started = time.monotonic()
-        with _only_warning(f"{run / 'report.html'} could not be written"):
+        with _warn_on_error(f"{run / 'report.html'} could not be written"):
             settle()
             write_page([run], run / "report.html", settings.max_mb)
         return time.monotonic() - started
@@ -36,13 +37,13 @@ def reporting(config: Config, run: Path, settle: Callable[[], None]) -> Iterator
         nonlocal due
         for sink in list(sinks):
             sinks.remove(sink)
-            with _only_warning(f"{type(sink).__name__} gets no more metrics"):
-                sink.log(step, {name: float(own) for name, own in metrics.items() if own is not None})
+            with _warn_on_error(f"{type(sink).__name__} gets no more metrics"):
+                sink.log(step, {name: float(value) for name, value in metrics.items() if value is not None})
                 sinks.append(sink)
-        for sign in health.observe(metrics | {"step": step}):
-            warn(sign)
+        for message in health.observe(metrics | {"step": step}):
+            warn(message)
         if step and time.monotonic() >= due:
-            due = max(settings.every_seconds or 0, refresh() / _MOST_TIME) + time.monotonic()
+            due = max(settings.every_seconds or 0, refresh() / _MAX_TIME_SHARE) + time.monotonic()
 
     log(f"Curves and samples go to {run / 'report.html'}")
     try:
@@ -51,12 +52,12 @@ def reporting(config: Config, run: Path, settle: Callable[[], None]) -> Iterator
     finally:
         refresh()
         for sink in sinks:
-            with _only_warning(f"{type(sink).__name__} may lack the last metrics"):
+            with _warn_on_error(f"{type(sink).__name__} may lack the last metrics"):
                 sink.close(has_failed)
 
 
 @contextmanager
-def _only_warning(what: str) -> Iterator[None]:
+def _warn_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

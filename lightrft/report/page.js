@@ -13,11 +13,11 @@ function figure({ kind, source, span, preview }) {
     html("figcaption", {}, `${source}${part}${jpg ? "" : ` (no preview of this ${kind})`}`));
 }
 
-const seen = ({ prompt, media }) => [...media.map(figure), html("pre", { class: "prompt" }, prompt)];
+const promptView = ({ prompt, media }) => [...media.map(figure), html("pre", { class: "prompt" }, prompt)];
 
 function shaded({ tokens, logprobs }) {
-  return html("pre", {}, tokens.map((text, at) => {
-    const token = html("span", { class: "token" }, text), probability = Math.exp(logprobs[at] ?? NaN);
+  return html("pre", {}, tokens.map((text, index) => {
+    const token = html("span", { class: "token" }, text), probability = Math.exp(logprobs[index] ?? NaN);
     if (probability >= 0) {
       token.title = `probability ${shortly(probability)}`;
       token.style.background = `rgba(240, 130, 20, ${(0.6 * (1 - probability)).toFixed(2)})`;
@@ -33,27 +33,28 @@ function signed(advantage) {
 
 function completionRow([completion, count]) {
   const { turns, rewards, reward, advantage, truncated, fault } = completion;
-  const said = !turns ? shaded(completion) : turns.map((turn, at) => [
-    html("details", {}, html("summary", {}, `turn ${at + 1}, `, signed(turn.advantage)), seen(turn)), shaded(turn),
+  const body = !turns ? shaded(completion) : turns.map((turn, index) => [
+    html("details", {}, html("summary", {}, `turn ${index + 1}, `, signed(turn.advantage)), promptView(turn)), shaded(turn),
   ]);
   const isSampled = Boolean(turns?.length || completion.logprobs?.length || advantage);
   const parts = Object.entries(rewards).map(([name, value]) => `${name} ${shortly(value)}`);
   const notes = [count > 1 && `${count} times`, truncated && "truncated", fault && `lost: ${fault}`];
   const scores = [...notes, parts.length > 1 && `reward ${shortly(reward)}`, ...parts, isSampled && " "].filter(Boolean).join(", ");
   return html("div", { class: "completion" },
-    html("div", {}, said), html("div", { class: "soft" }, scores, isSampled && signed(advantage)));
+    html("div", {}, body), html("div", { class: "soft" }, scores, isSampled && signed(advantage)));
 }
 
 function groupCard([group, completions]) {
   const distinct = new Map();
-  for (const own of [...completions].sort((a, b) => b.advantage - a.advantage)) {
-    const key = JSON.stringify([(own.turns || [own]).map((turn) => turn.tokens), own.rewards, own.advantage, own.fault]);
-    distinct.set(key, [own, (distinct.get(key)?.[1] || 0) + 1]);
+  for (const completion of [...completions].sort((a, b) => b.advantage - a.advantage)) {
+    const { turns, rewards, advantage, fault } = completion;
+    const key = JSON.stringify([(turns || [completion]).map((turn) => turn.tokens), rewards, advantage, fault]);
+    distinct.set(key, [completion, (distinct.get(key)?.[1] || 0) + 1]);
   }
   const hidden = group.completions.length - completions.length;
   const title = [runs.length > 1 && [swatch(colourOf(group.run)), `${runs[group.run].name}, `], `step ${group.step}, row ${group.id}`];
   return html("article", { class: "card group" },
-    html("div", {}, html("h3", {}, title), seen(group)),
+    html("div", {}, html("h3", {}, title), promptView(group)),
     html("div", {}, [...distinct.values()].map(completionRow), hidden > 0 && html("p", { class: "soft" }, `${hidden} more do not match`)));
 }
 
@@ -78,14 +79,14 @@ function browser() {
     const within = (value, least, most) =>
       (least === "" || (value !== null && value >= least)) && (most === "" || (value !== null && value <= most));
     const holds = ({ id, prompt, media, tokens, turns }) =>
-      [id, prompt, ...(media || []).map((item) => item.source), tokens?.join("")].some((own) => own?.toLowerCase().includes(text))
+      [id, prompt, ...(media || []).map((item) => item.source), tokens?.join("")].some((part) => part?.toLowerCase().includes(text))
       || (turns || []).some(holds);
     const passing = (group) =>
-      group.completions.filter((own) => within(own.reward, wanted.least, wanted.most) && (holds(group) || holds(own)));
+      group.completions.filter((completion) => within(completion.reward, wanted.least, wanted.most) && (holds(group) || holds(completion)));
     matches = groups
       .filter((group) => within(group.step, wanted.first, wanted.last) && [undefined, "", `${group.run}`].includes(wanted.run))
       .map((group) => [group, passing(group)]).filter(([, completions]) => completions.length);
-    const cut = logged > groups.length ? ` The page has room for these of the ${logged} in samples.jsonl, spread over the steps.` : "";
+    const cut = logged > groups.length ? ` The page has room for these of the ${logged} in samples.jsonl, taken from across the steps.` : "";
     count.textContent = `${matches.length} of ${groups.length} groups match.${cut} A darker token was less likely.`;
     list.replaceChildren();
     showMore();
@@ -110,7 +111,7 @@ function warnings(run) {
 document.title = `${runs.map((run) => run.name).join(", ")} - LightRFT`;
 document.body.append(html("main", {},
   html("h1", {}, "LightRFT report"),
-  runs.map((run, number) => html("p", {}, swatch(colourOf(number)), html("b", {}, run.name), ` at step ${run.step}: ${run.facts}`)),
+  runs.map((run, number) => html("p", {}, swatch(colourOf(number)), html("b", {}, run.name), ` at step ${run.step}: ${run.description}`)),
   runs.map(warnings),
   html("h2", {}, "Curves"), curves(runs),
   html("h2", { id: "samples" }, "Samples"), browser()));

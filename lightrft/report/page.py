@@ -1,30 +1,31 @@
-"""report.html: one file with its style, script, figures and media inside, and within a size."""
+"""report.html: one self-contained file with a run's curves, samples and media, within a size limit."""
 
 import base64
 import hashlib
 import json
 import os
 from importlib.resources import files
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from lightrft.errors import UserError
 from lightrft.report.health import Health
-from lightrft.report.shown import ShownSamples, data_of
+from lightrft.report.samples import SampleLog, preview_urls
 from lightrft.utils.console import log, printable
 from lightrft.utils.files import replacing
 from lightrft.utils.run_files import read_environment, read_metrics
 
-_MOST_POINTS = 1000  # of a curve
-_MOST_MISSES = 20  # groups that did not fit, after which no more are tried
+_MAX_POINTS = 1000  # of a curve
+_MAX_MISSES = 20  # groups that did not fit, after which no more are tried
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; img-src data:; media-src data:; style-src 'sha256-{style_hash}'; script-src 'sha256-{script_hash}'">
+  content="default-src 'none'; img-src data:; media-src data:;
+  style-src 'sha256-{style_hash}'; script-src 'sha256-{script_hash}'">
 <link rel="icon" href="data:,">
 <title>LightRFT report</title>
 <style>{style}</style>
@@ -36,6 +37,7 @@ _PAGE = """<!doctype html>
 
 
 def run_report(runs: list[Path], out: Path | None, max_mb: float) -> None:
+    """`lightrft report`: write the page of one run, or a comparison of several."""
     out = out or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
     try:
         if out.exists() and b"<title>LightRFT report</title>" not in out.read_bytes()[:1000]:
@@ -47,29 +49,46 @@ def run_report(runs: list[Path], out: Path | None, max_mb: float) -> None:
 
 
 def write_page(runs: list[Path], out: Path, max_mb: float) -> None:
+    """Write the page in at most `max_mb`. The curves take up to half of that, and samples the rest."""
     for run in runs:
         if not (run / "environment.json").is_file():
-            inside = " or ".join(str(own.parent) for own in sorted(run.glob("*/environment.json")))
+            inside = " or ".join(str(file.parent) for file in sorted(run.glob("*/environment.json")))
             raise UserError(f"{run} is not a run folder. {f'Did you mean {inside}?' if inside else 'Name its output.'}")
-    samples, room = [ShownSamples(run) for run in runs], int(max_mb * 10**6) - len(_page({})) - 100
-    summaries = [_summary(run, name, own.count) for run, name, own in zip(runs, _names(runs), samples, strict=True)]
-    points = _MOST_POINTS
-    while len(_json(shown := [_thinned(own, points) for own in summaries])) > room / 2 and points > 2:
-        points //= 2
-    if (room := room - len(_json(shown))) < 0:
-        raise UserError(f"The curves alone need more than {max_mb:g} MB. Allow more, or compare fewer runs.")
-
-    groups, media, misses = [], dict[str, Any](), 0
-    turns = (pair for row in zip_longest(*samples) for pair in enumerate(row))
-    for number, group in ((number, group) for number, group in turns if group):
-        new = {key: data_of(runs[number], key) for key in group.pop("previews") if key not in media}
-        if (size := len(_json([group := group | {"run": number}, new]))) <= room:
-            groups.append(group)
-            media, room = media | new, room - size
-        elif (misses := misses + 1) == _MOST_MISSES:
+    logs = [SampleLog(run) for run in runs]
+    budget = int(max_mb * 10**6) - len(_page({})) - 100  # in bytes
+    summaries = [_summary(samples.run, name, samples.count) for samples, name in zip(logs, _names(runs), strict=True)]
+    points = _MAX_POINTS
+    while True:
+        thinned = [_thinned(summary, points) for summary in summaries]
+        size = len(_json(thinned))
+        if size <= budget / 2 or points <= 2:
             break
+        points //= 2
+    if size > budget:
+        raise UserError(f"The curves alone need more than {max_mb:g} MB. Allow more, or compare fewer runs.")
+    groups, media = _samples_within(budget - size, logs)
     with replacing(out) as file:
-        file.write(_page({"runs": shown, "groups": groups, "media": media}).encode())
+        file.write(_page({"runs": thinned, "groups": groups, "media": media}).encode())
+
+
+def _samples_within(budget: int, logs: list[SampleLog]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Take groups from each run in turn, with their previews, until `budget` bytes are used."""
+    groups, media, misses = [], dict[str, Any](), 0
+    for number, group in chain.from_iterable(map(enumerate, zip_longest(*logs))):
+        if group is None:
+            continue
+        previews = {key: preview_urls(logs[number].run, key) for key in group.pop("previews") if key not in media}
+        group["run"] = number
+        size = len(_json([group, previews]))
+        if size <= budget:
+            groups.append(group)
+            media |= previews
+            budget -= size
+        else:
+            misses += 1
+            if misses == _MAX_MISSES:
+                break
+    return groups, media
 
 
 def _names(runs: list[Path]) -> list[str]:
@@ -89,10 +108,10 @@ def _summary(run: Path, name: str, groups: int) -> dict[str, Any]:
     if not environment.get("preset", {}).get("kl_coef"):
         curves.pop("kl", None)  # it has no reference, and logs 0
     config, command = environment["config"], environment["command"]
-    facts = [config["algorithm"]["name"] if command == "train" else command, config["model"]["path"]]
+    labels = [config["algorithm"]["name"] if command == "train" else command, config["model"]["path"]]
     return {
         "name": name,
-        "facts": printable(", ".join([*facts, environment["hardware"]["device"]])),
+        "description": printable(", ".join([*labels, environment["hardware"]["device"]])),
         "step": metrics[-1]["step"] if metrics else 0,
         "groups": groups,
         "warnings": list(Health(environment, metrics).found.values()),
@@ -100,19 +119,19 @@ def _summary(run: Path, name: str, groups: int) -> dict[str, Any]:
     }
 
 
-def _thinned(summary: dict[str, Any], most: int) -> dict[str, Any]:
-    """A curve of more than `most` points keeps its ends, and has the means of neighbours between them."""
+def _thinned(summary: dict[str, Any], max_points: int) -> dict[str, Any]:
+    """A curve of more than `max_points` points keeps its ends, and has the means of neighbours between them."""
 
     def thin(points: list[list[float]]) -> list[list[float]]:
-        size, inner = -(-len(points) // most), points[1:-1]
-        parts = [points[:1], *(inner[at : at + size] for at in range(0, len(inner), size)), points[1:][-1:]]
+        size, inner = -(-len(points) // max_points), points[1:-1]
+        parts = [points[:1], *(inner[start : start + size] for start in range(0, len(inner), size)), points[1:][-1:]]
         return [[part[-1][0], float(f"{fmean(value for _, value in part):.5g}")] for part in parts if part]
 
     return summary | {"curves": {key: thin(points) for key, points in summary["curves"].items()}}
 
 
 def _json(value: Any) -> str:
-    """In ASCII, and with nothing that could end its element."""
+    """Compact ASCII JSON, with nothing that could close its script element."""
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
@@ -121,5 +140,8 @@ def _page(data: dict[str, Any]) -> str:
         return "".join((files("lightrft.report") / name).read_text("ascii") for name in names)
 
     parts = {"style": read("page.css"), "script": read("charts.js", "page.js")}
-    hashes = {f"{name}_hash": base64.b64encode(hashlib.sha256(own.encode()).digest()) for name, own in parts.items()}
-    return _PAGE.format(data=_json(data), **parts, **{name: own.decode() for name, own in hashes.items()})
+    hashes = {
+        f"{name}_hash": base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+        for name, text in parts.items()
+    }
+    return _PAGE.format(data=_json(data), **parts, **hashes)

@@ -1,4 +1,4 @@
-"""Small copies of what the model was given: a sound as MP3 and a spectrogram, a picture or some frames as JPEG."""
+"""Previews of a prompt's media: audio as MP3 and a spectrogram, an image or some video frames as JPEG."""
 
 from pathlib import Path
 
@@ -16,7 +16,8 @@ _SPECTROGRAM, _PICTURE, _FRAME, _FRAMES = (480, 100), (448, 448), (160, 160), 8
 _COLOURS = np.array([(12, 8, 40), (110, 28, 110), (220, 80, 60), (252, 190, 70), (252, 250, 200)])
 
 
-def key_of(item: Media) -> str:
+def preview_key(item: Media) -> str:
+    """A digest of what the preview shows, which names its files."""
     shown = item.data[_shown_frames(len(item.data))] if item.kind == "video" else item.data
     return f"{digest(shown, item.sound and item.sound.data):016x}"
 
@@ -26,7 +27,7 @@ def _shown_frames(count: int) -> np.ndarray:
 
 
 def write_preview(folder: Path, key: str, kind: str, data: np.ndarray, sound: np.ndarray | None, rate: float) -> None:
-    """KEY.jpg, and KEY.mp3 if there is a `sound`, at `rate`."""
+    """Write KEY.jpg, and KEY.mp3 if there is a `sound`, at `rate`."""
     if (folder / f"{key}.jpg").exists():
         return
     if sound is not None:
@@ -41,19 +42,19 @@ def write_preview(folder: Path, key: str, kind: str, data: np.ndarray, sound: np
         picture.save(file, "JPEG", quality=80)
 
 
-def parts_of(item: Media) -> tuple[str, np.ndarray, np.ndarray | None, float]:
+def preview_arguments(item: Media) -> tuple[str, np.ndarray, np.ndarray | None, float]:
     """The last arguments of `write_preview`."""
-    heard = item if item.kind == "audio" else item.sound
-    return item.kind, item.data, heard.data if heard else None, heard.rate if heard else 0
+    audio = item if item.kind == "audio" else item.sound
+    return item.kind, item.data, audio.data if audio else None, audio.rate if audio else 0
 
 
 def spectrogram(sound: np.ndarray) -> Image.Image:
-    """Time to the right, 0 to 8 kHz upwards, and the loudest 70 dB from dark to light."""
+    """Draw a spectrogram: time to the right, 0 to 8 kHz upwards, and the loudest 70 dB from dark to light."""
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(sound, _WINDOW // 2), _WINDOW)
     windows = windows[np.linspace(0, len(windows) - 1, 2 * _SPECTROGRAM[0]).astype(int)]
     decibels = 20 * np.log10(np.abs(np.fft.rfft(windows * np.hanning(_WINDOW))).T[::-1] + 1e-6)
     levels = (decibels - max(decibels.max(), -20)) / _RANGE_DB + 1  # silence stays dark
-    channels = [np.interp(levels, np.linspace(0, 1, len(own)), own) for own in _COLOURS.T]
+    channels = [np.interp(levels, np.linspace(0, 1, len(ramp)), ramp) for ramp in _COLOURS.T]
     return Image.fromarray(np.stack(channels, -1).astype(np.uint8)).resize(_SPECTROGRAM)
 
 
@@ -65,9 +66,9 @@ def _shrunk(pixels: np.ndarray, size: tuple[int, int]) -> Image.Image:
 
 def _strip(frames: np.ndarray) -> Image.Image:
     """Evenly spaced frames, four to a row."""
-    shown = [_shrunk(frames[at], _FRAME) for at in _shown_frames(len(frames))]
+    shown = [_shrunk(frames[index], _FRAME) for index in _shown_frames(len(frames))]
     width, height = (side + 2 for side in shown[0].size)
     strip = Image.new("RGB", (width * min(len(shown), 4), height * -(-len(shown) // 4)), "white")
-    for at, frame in enumerate(shown):
-        strip.paste(frame, (at % 4 * width, at // 4 * height))
+    for index, frame in enumerate(shown):
+        strip.paste(frame, (index % 4 * width, index // 4 * height))
     return strip

@@ -6,14 +6,16 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from lightrft.report.previews import key_of, parts_of, write_preview
+from lightrft.report.previews import preview_arguments, preview_key, write_preview
 from lightrft.types import Completion, Episode, Group, Media, Prompt
 from lightrft.utils.console import warn
 
-_SAID = ("text", "token_ids", "logprobs", "truncated", "rewards", "advantage")
+_COMPLETION_FIELDS = ("text", "token_ids", "logprobs", "truncated", "rewards", "advantage")
 
 
 class Recorder:
+    """Turns groups into lines of samples.jsonl, and writes their previews on a background thread."""
+
     def __init__(self, run: Path, tokenizer: Any) -> None:
         self.folder, self.tokenizer = run / "media", tokenizer
         self.encoder = ThreadPoolExecutor(1, "lightrft-preview")
@@ -21,31 +23,34 @@ class Recorder:
         self.pending: list[Future[None]] = []
 
     def record(self, step: int, group: Group) -> dict[str, Any]:
+        """Return the group's line, and start writing its previews."""
         self.keys.clear()
-        completions = list(map(self._said, group.completions))
-        return {"step": step, "id": group.prompt.id, **self._seen(group.prompt), "completions": completions}
+        completions = list(map(self._completion, group.completions))
+        return {"step": step, "id": group.prompt.id, **self._prompt(group.prompt), "completions": completions}
 
     def wait(self) -> None:
-        """Until the previews are written. They are made beside the next step, and no run stops for them."""
-        errors = [error for job in self.pending if (error := job.exception())]
+        """Wait until the previews are written. A preview that fails only gives a warning."""
+        errors = [job.exception() for job in self.pending if job.exception()]
         self.pending = []
         if errors:
             warn(f"A preview in {self.folder} could not be written: {errors[0]}", any_rank=True)
 
-    def _seen(self, prompt: Prompt) -> dict[str, Any]:
-        return {"prompt": prompt.text, "media": list(map(self._item, prompt.media))}
+    def _prompt(self, prompt: Prompt) -> dict[str, Any]:
+        return {"prompt": prompt.text, "media": list(map(self._media, prompt.media))}
 
-    def _item(self, item: Media) -> dict[str, Any]:
-        if not (key := self.keys.get(id(item))):
-            key = self.keys[id(item)] = key_of(item)
-            self.pending.append(self.encoder.submit(write_preview, self.folder, key, *parts_of(item)))
+    def _media(self, item: Media) -> dict[str, Any]:
+        key = self.keys.get(id(item))
+        if not key:
+            key = self.keys[id(item)] = preview_key(item)
+            self.pending.append(self.encoder.submit(write_preview, self.folder, key, *preview_arguments(item)))
         return {"kind": item.kind, "source": item.source, "span": item.span, "preview": key}
 
-    def _said(self, own: Completion) -> dict[str, Any]:
-        record = {name: getattr(own, name) for name in _SAID}
-        if not isinstance(own, Episode):
-            return record | {"tokens": token_texts(self.tokenizer, own.token_ids)}
-        return record | {"fault": own.fault, "turns": [self._seen(state) | self._said(act) for state, act in own.turns]}
+    def _completion(self, completion: Completion) -> dict[str, Any]:
+        record = {name: getattr(completion, name) for name in _COMPLETION_FIELDS}
+        if not isinstance(completion, Episode):
+            return record | {"tokens": token_texts(self.tokenizer, completion.token_ids)}
+        turns = [self._prompt(state) | self._completion(action) for state, action in completion.turns]
+        return record | {"fault": completion.fault, "turns": turns}
 
 
 def token_texts(tokenizer: Any, ids: list[int]) -> list[str]:

@@ -8,57 +8,71 @@ from lightrft.errors import UserError, require_extra
 
 
 class Sink(Protocol):
-    def log(self, step: int, numbers: dict[str, float]) -> None: ...
+    """A logger that metrics are sent to."""
 
-    def close(self, has_failed: bool) -> None: ...
+    def log(self, step: int, numbers: dict[str, float]) -> None:
+        """Log one step's metrics."""
+
+    def close(self, has_failed: bool) -> None:
+        """Flush, and end the logger's run."""
 
 
 class TensorBoard:
+    """Logs to the run's tensorboard/ folder."""
+
     def __init__(self, run: Path, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # It hides what a killed run logged for the steps that are now done again.
+        # purge_step hides what a killed run logged for the steps that are now done again.
         self.writer = SummaryWriter(str(run / "tensorboard"), purge_step=first_step, flush_secs=10)
 
     def log(self, step: int, numbers: dict[str, float]) -> None:
+        """Log each metric as a scalar."""
         for name, value in numbers.items():
             self.writer.add_scalar(name, value, step)
 
     def close(self, has_failed: bool) -> None:
+        """Flush the event file."""
         self.writer.close()
 
 
 class Wandb:
+    """Logs to Weights & Biases. A resumed run continues the same W&B run."""
+
     def __init__(self, run: Path, first_step: int, config: Config) -> None:
         import wandb
 
         assert config.report.wandb
-        options, mark = config.report.wandb.model_dump(), run / ".wandb-id"
+        options, id_file = config.report.wandb.model_dump(), run / ".wandb-id"
         options |= {"name": options["name"] or run.resolve().name, "config": config.model_dump(mode="json")}
-        if first_step and mark.exists():
-            options |= {"id": mark.read_text(), "resume": "allow"}
+        if first_step and id_file.exists():
+            options |= {"id": id_file.read_text(), "resume": "allow"}
         try:
             self.run = wandb.init(dir=run, reinit="create_new", **options)
         except wandb.Error as error:
             raise UserError(f"Weights & Biases: {error} Run `wandb login`, or set report.wandb.mode=offline.") from None
-        mark.write_text(self.run.id)
-        # Its own counter only goes up, and would drop the steps that a resumed run does again.
+        id_file.write_text(self.run.id)
+        # W&B's step counter only goes up, and would drop the steps that a resumed run does again.
         self.run.define_metric("*", step_metric="step")
 
     def log(self, step: int, numbers: dict[str, float]) -> None:
+        """Log the metrics on the axis `step`."""
         self.run.log({"step": step, **numbers})
 
     def close(self, has_failed: bool) -> None:
+        """Finish the W&B run, as failed or not."""
         self.run.finish(int(has_failed))
 
 
 def check_sinks(config: Config) -> None:
+    """Refuse W&B logging without the package, or online without a key."""
     if settings := config.report.wandb:
         require_extra("wandb")
         import wandb
 
-        own = wandb.setup().settings
-        if (settings.mode or own.mode) == "online" and not (own.api_key or own.identity_token_file or _in_netrc(own)):
+        client = wandb.setup().settings
+        is_online = (settings.mode or client.mode) == "online"
+        if is_online and not (client.api_key or client.identity_token_file or _in_netrc(client)):
             raise UserError("Weights & Biases has no key. Run `wandb login`, or set report.wandb.mode=offline.")
 
 
@@ -69,5 +83,6 @@ def _in_netrc(settings: Any) -> bool:
 
 
 def open_sinks(config: Config, run: Path, first_step: int) -> list[Sink]:
+    """Start the loggers that `config.report` asks for."""
     sinks: list[Sink] = [Wandb(run, first_step, config)] if config.report.wandb else []
     return [*sinks, TensorBoard(run, first_step)] if config.report.tensorboard else sinks

@@ -62,12 +62,12 @@ def test_a_clip_plays_beside_its_spectrogram(browser, opened, run):
         find("audio")[0],
     )
     assert 0.2 < played < 0.7
-    assert {own.get_property("naturalWidth") for own in find("figure img")} == {480}
+    assert {image.get_property("naturalWidth") for image in find("figure img")} == {480}
 
 
 def test_the_curves_and_the_shading(opened, run):
     find = opened(run / "report.html")
-    titles = "|".join(own.text for own in find(".chart h3"))
+    titles = "|".join(title.text for title in find(".chart h3"))
     for title in (
         "Reward: varied",
         "95% interval",
@@ -81,11 +81,16 @@ def test_the_curves_and_the_shading(opened, run):
     ):
         assert title in titles
     assert (
-        f"{read_log(run)[-1]['entropy']:.3g}"[:3] in next(own for own in find(".chart") if "Entropy" in own.text).text
+        f"{read_log(run)[-1]['entropy']:.3g}"[:3]
+        in next(chart for chart in find(".chart") if "Entropy" in chart.text).text
     )
-    last = [own for group in read_log(run, "samples") if group["step"] == 6 for own in group["completions"]]
-    expected = [pytest.approx(math.exp(value), rel=0.02) for own in last for value in own["logprobs"]]
-    assert all(float(own.get_attribute("title").split()[1]) in expected for own in find("article:first-child .token"))
+    last = [
+        completion for group in read_log(run, "samples") if group["step"] == 6 for completion in group["completions"]
+    ]
+    expected = [pytest.approx(math.exp(value), rel=0.02) for completion in last for value in completion["logprobs"]]
+    assert all(
+        float(token.get_attribute("title").split()[1]) in expected for token in find("article:first-child .token")
+    )
     assert "are truncated" in find(".warning")[0].text
 
 
@@ -105,7 +110,9 @@ def test_filters_and_text_that_looks_like_markup(browser, opened, run):
     assert browser.title == "<i>run - LightRFT"
     assert shown(first=2, last=4)[0] == 6
     assert shown(text="b.WAV")[0] == 6
-    top = [group for group in groups if any(own["rewards"]["varied"] == 6 for own in group["completions"])]
+    top = [
+        group for group in groups if any(completion["rewards"]["varied"] == 6 for completion in group["completions"])
+    ]
     assert 0 < shown(least=5.5, most=6)[0] == len(top) < 12
     count, find = shown(text="needle")
     assert (count, len(find(".completion"))) == (1, 1)
@@ -132,8 +139,8 @@ def test_runs_of_pictures_video_and_episodes_are_compared(opened, run, omni, tex
     find = opened(tmp_path / "all.html")
     assert len(find(".chart")[0].find_elements("css selector", ".legend .swatch")) == 3
     find("option")[2].click()
-    assert sorted(own.get_attribute("alt") for own in find("figure img")) == ["Frames of the video", "The image"]
-    assert all(own.get_property("naturalWidth") for own in find("figure img"))
+    assert sorted(image.get_attribute("alt") for image in find("figure img")) == ["Frames of the video", "The image"]
+    assert all(image.get_property("naturalWidth") for image in find("figure img"))
     assert len(find("audio")) == 1
     find("option")[3].click()
     assert all(words in find("main")[0].text for words in ("turn 2", "lost: reset: ValueError"))

@@ -1,4 +1,4 @@
-"""Warnings, the metrics' other homes, and the page as a file. test_page.py opens it in a browser."""
+"""Warnings, TensorBoard and W&B, and the page as a file. test_page.py opens it in a browser."""
 
 import io
 import json
@@ -18,7 +18,7 @@ from lightrft.data.sources.files import write_rows
 from lightrft.report.health import Health
 from lightrft.report.previews import spectrogram
 from lightrft.report.recorder import token_texts
-from lightrft.report.shown import spread
+from lightrft.report.samples import bisection_order
 
 SOUND = {
     "reward": 0.5,
@@ -71,9 +71,10 @@ def test_a_sign_is_named_once_with_its_setting(change, words):
 def test_warnings_reach_the_terminal_and_the_page(audio_model, tmp_path, capsys):
     run = train(audio_model, tmp_path, "train.steps=6", reward=lambda completion, row: 0)
     printed, shown = capsys.readouterr().err, data_of(run / "report.html")["runs"][0]["warnings"]
-    for words in ("groups are flat", "are truncated", "never fires"):
+    expected = {"groups are flat": (5, 6), "sampled completions are truncated": (1, 6), "never fires": (5, 6)}
+    for words, steps in expected.items():
         assert printed.count(words) == 1
-        assert [(own["first"], own["last"]) for own in shown if words in own["text"]] == [(5, 6)]
+        assert [(warning["first"], warning["last"]) for warning in shown if words in warning["text"]] == [steps]
 
 
 def test_the_page_is_refreshed_while_training_and_after_a_failure(audio_model, tmp_path):
@@ -90,18 +91,18 @@ def test_the_page_is_refreshed_while_training_and_after_a_failure(audio_model, t
         train(audio_model, tmp_path, "train.steps=9", reward=watching)
     assert 1 in seen
     [run] = data_of(tmp_path / "report.html")["runs"]
-    assert run["curves"]["reward"] == [[own["step"], pytest.approx(own["reward"])] for own in read_log(tmp_path)[1:]]
+    assert run["curves"]["reward"] == [[line["step"], pytest.approx(line["reward"])] for line in read_log(tmp_path)[1:]]
     low, mean, high = (
         run["curves"][f"eval/{key}"] for key in ("interval/reward/low", "reward", "interval/reward/high")
     )
-    assert all(own[0][1] <= own[1][1] <= own[2][1] for own in zip(low, mean, high, strict=True))
+    assert all(points[0][1] <= points[1][1] <= points[2][1] for points in zip(low, mean, high, strict=True))
 
 
 def test_a_long_run_stays_within_the_size_and_spans_its_steps(audio_model, tmp_path):
     run = train(audio_model, tmp_path / "run")
     for name, each in (("metrics", 1), ("samples", 2)):
         last = read_log(run, name)[-each:]
-        write_rows(run / f"{name}.jsonl", [own | {"step": step} for step in range(1, 3001) for own in last])
+        write_rows(run / f"{name}.jsonl", [line | {"step": step} for step in range(1, 3001) for line in last])
     with (run / "metrics.jsonl").open("a") as log:
         log.write('{"step": 3001, "rew')
     assert run_command("report", run, "--max-mb", 0.3) == 0
@@ -112,8 +113,8 @@ def test_a_long_run_stays_within_the_size_and_spans_its_steps(audio_model, tmp_p
     assert np.diff(steps).max() < 3 * 3000 / len(steps)
 
 
-def test_spread_gives_every_index_once():
-    assert all(sorted(spread(count)) == list(range(count)) for count in range(70))
+def test_bisection_order_gives_every_index_once():
+    assert all(sorted(bisection_order(count)) == list(range(count)) for count in range(70))
 
 
 def test_the_tokens_texts_make_up_the_text():
@@ -142,7 +143,7 @@ def test_a_run_of_the_first_release_has_a_report(tmp_path):
     assert run_command("report", run) == 0
     data = data_of(run / "report.html")
     assert len(data["groups"]) == len(lines)
-    assert [sorted(own) for own in data["media"].values()] == [["jpg", "mp3"]]
+    assert [sorted(urls) for urls in data["media"].values()] == [["jpg", "mp3"]]
 
 
 def test_the_command_names_a_wrong_folder_and_overwrites_only_reports(tmp_path, capsys):
@@ -160,7 +161,7 @@ def test_tensorboard_has_training_and_evaluation_on_one_axis_through_a_resume(au
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     for key in ("reward", "eval/reward"):
         expected = [(line["step"], pytest.approx(line[key])) for line in read_log(tmp_path) if key in line]
-        assert [(own.step, own.value) for own in events.Scalars(key)] == expected
+        assert [(event.step, event.value) for event in events.Scalars(key)] == expected
 
 
 def test_weights_and_biases_has_them_too(audio_model, tmp_path, monkeypatch):
@@ -177,10 +178,11 @@ def test_weights_and_biases_has_them_too(audio_model, tmp_path, monkeypatch):
     records = []
     for file in run.glob("wandb/offline-run-*/*.wandb"):
         records += map(Record.FromString, leveldb_records(file.read_bytes()))
-    assert len({(own.run.project, own.run.run_id) for own in records if own.HasField("run")}) == 1
-    assert ("*", "step") in {(own.metric.glob_name, own.metric.step_metric) for own in records}
+    assert len({(record.run.project, record.run.run_id) for record in records if record.HasField("run")}) == 1
+    assert ("*", "step") in {(record.metric.glob_name, record.metric.step_metric) for record in records}
     rows = [
-        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in own.history.item} for own in records
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for record in records
     ]
     for key in ("reward", "eval/reward"):
         expected = [(line["step"], line[key]) for line in read_log(run) if key in line]

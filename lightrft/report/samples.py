@@ -1,0 +1,108 @@
+"""Read samples.jsonl for report.html, in an order such that the first groups span the whole run."""
+
+import base64
+import re
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lightrft.errors import UserError
+from lightrft.utils.cache import digest
+from lightrft.utils.console import printable
+from lightrft.utils.run_files import complete_lines, parse_line, read_environment
+
+_STEP = re.compile(rb'\{"step": (\d+)')
+_TYPES = {"jpg": "image/jpeg", "mp3": "audio/mpeg"}
+
+
+class SampleLog:
+    """Iterates over a run's logged groups. The log may be far larger than a page, so only its offsets are held."""
+
+    def __init__(self, run: Path) -> None:
+        self.run, self.log = run, run / "samples.jsonl"
+        self.offsets: dict[int, list[int]] = {}  # by step
+        for offset, line in complete_lines(self.log):
+            match = _STEP.match(line)
+            step = int(match[1]) if match else parse_line(self.log, line)["step"]
+            self.offsets.setdefault(step, []).append(offset)
+        self.count = sum(map(len, self.offsets.values()))
+        self.weights = read_environment(run).get("rewards", {})
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        steps = sorted(self.offsets)
+        for index in bisection_order(len(steps)):
+            yield from map(self._group, self.offsets[steps[index]])
+
+    def _group(self, offset: int) -> dict[str, Any]:
+        with self.log.open("rb") as lines:
+            lines.seek(offset)
+            record = parse_line(self.log, lines.readline())
+        previews: set[str] = set()
+        group = {"step": record["step"], "id": printable(str(record["id"])), **self._prompt(record, previews)}
+        completions = [self._completion(completion, previews) for completion in record["completions"]]
+        return group | {"completions": completions, "previews": previews}
+
+    def _prompt(self, record: dict[str, Any], previews: set[str]) -> dict[str, Any]:
+        media = [
+            {"kind": item["kind"], "source": printable(item["source"]), "span": item.get("span")}
+            | {"preview": item.get("preview") or _preview_from_source(self.run, item)}
+            for item in record["media"]
+        ]
+        previews.update(item["preview"] for item in media if item["preview"])
+        return {"prompt": printable(record["prompt"]), "media": media}
+
+    def _completion(self, record: dict[str, Any], previews: set[str]) -> dict[str, Any]:
+        terms = [(value, self.weights.get(name, 1)) for name, value in record["rewards"].items()]
+        known = [value * weight for value, weight in terms if value is not None]
+        has_reward = known and all(value is not None or not weight for value, weight in terms)
+        shown = {name: record[name] for name in ("rewards", "advantage", "truncated")}
+        shown["reward"] = sum(known) if has_reward else None
+        if "turns" in record:
+            turns = [self._prompt(turn, previews) | self._completion(turn, previews) for turn in record["turns"]]
+            return shown | {"turns": turns, "fault": record["fault"] and printable(record["fault"])}
+        # The first release logged no token's text.
+        tokens, logprobs = (record["tokens"], record["logprobs"]) if "tokens" in record else ([record["text"]], [])
+        rounded = [logprob and round(logprob, 3) for logprob in logprobs]
+        return shown | {"tokens": list(map(printable, tokens)), "logprobs": rounded}
+
+
+def bisection_order(count: int) -> Iterator[int]:
+    """Every index once: the last, the first, and then always the middle of a widest gap."""
+    yield from dict.fromkeys([count - 1, 0] if count else [])
+    gaps = deque([(0, count - 1)])
+    while gaps:
+        low, high = gaps.popleft()
+        if high - low > 1:
+            middle = (low + high) // 2
+            yield middle
+            gaps += [(middle, high), (low, middle)]
+
+
+def preview_urls(run: Path, key: str) -> dict[str, str]:
+    """A preview's files as data URLs, by suffix."""
+    files = {suffix: run / "media" / f"{key}.{suffix}" for suffix in _TYPES if re.fullmatch("[0-9a-f]+", key)}
+    contents = {suffix: base64.b64encode(file.read_bytes()).decode() for suffix, file in files.items() if file.exists()}
+    return {suffix: f"data:{_TYPES[suffix]};base64,{content}" for suffix, content in contents.items()}
+
+
+def _preview_from_source(run: Path, item: dict[str, Any]) -> str | None:
+    """Make a preview for a run of the first release, which logged only the path. None if the file is gone."""
+    key = f"{digest(item['source'], item.get('span')):016x}"
+    if (run / "media" / f"{key}.jpg").exists():
+        return key
+    from lightrft.config.data import VideoConfig
+    from lightrft.data.media import audio, image, segments, video
+    from lightrft.report.previews import preview_arguments, write_preview
+
+    with suppress(UserError, OSError):
+        source = segments.cut(item["source"], *(item.get("span") or (None, None)))
+        media = {
+            "audio": lambda: audio.load_audio(source, Path(), 16_000),
+            "image": lambda: image.load_image(source, Path()),
+            "video": lambda: video.load_video(source, Path(), VideoConfig(), 2**16),
+        }[item["kind"]]()
+        write_preview(run / "media", key, *preview_arguments(media))
+        return key
+    return None
