@@ -14,7 +14,14 @@ from lightrft.errors import UserError
 from lightrft.models.families.base import Family, Model
 from lightrft.models.names import layers_by_alias
 from lightrft.models.rounding import round_unbiased
-from lightrft.models.source import download, model_folder, source_name, weights_fingerprint
+from lightrft.models.source import (
+    EXPORT_FILE,
+    download,
+    export_metadata,
+    model_folder,
+    source_name,
+    weights_fingerprint,
+)
 from lightrft.utils.console import warn
 
 PEFT_PREFIX = "base_model.model."
@@ -28,7 +35,7 @@ def adapter_folder(name: str) -> Path:
     """Return the local folder of a PEFT adapter, from a path or a hub name."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = download(name, ["adapter_*"], "model")
+        folder = download(name, ["adapter_*", EXPORT_FILE], "model")
     if not (folder / "adapter_config.json").is_file():
         hint = f" Did you mean {folder / 'adapter'}?" if (folder / "adapter").is_dir() else ""
         raise UserError(f"{name} has no adapter_config.json, so it is not a PEFT adapter.{hint}")
@@ -54,7 +61,12 @@ def read_adapter(folder: Path) -> Any:
 
 
 def check_adapter(settings: ModelConfig) -> None:
-    """Refuse a `model.lora` that contradicts `model.adapter`, and warn if the adapter names another base model."""
+    """Refuse a `model.lora` that contradicts `model.adapter`, and warn if the adapter was trained on other weights."""
+    if settings.quantize and export_metadata(model_folder(settings.path)):
+        warn(
+            f"{settings.path} is a trained export, and model.quantize rounds most of a small update away. "
+            "To keep it, name the original model in model.path, and that run's adapter/ in model.adapter."
+        )
     if not settings.adapter:
         return
     lora = read_adapter(adapter_folder(settings.adapter))
@@ -69,6 +81,9 @@ def check_adapter(settings: ModelConfig) -> None:
     base = lora.base_model_name_or_path
     if base and Path(base).name != Path(source_name(model_folder(settings.path))).name:
         warn(f"{settings.adapter} was trained on {base}, but model.path is {settings.path}.")
+    trained_quantize = export_metadata(adapter_folder(settings.adapter)).get("quantize")
+    if trained_quantize and not settings.quantize:
+        warn(f"{settings.adapter} was trained with model.quantize={trained_quantize}, which is not set now.")
 
 
 def start_fingerprint(settings: ModelConfig) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from lightrft.errors import UserError
 
+EXPORT_FILE = "lightrft.json"  # in every export: how the run that wrote it loaded its model
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "LICENSE*", "reward_head.*"]
 _LARGEST_HEADER = 10**8  # safetensors' own limit
 
@@ -22,6 +23,15 @@ def model_folder(name: str, weights: bool = False) -> Path:
     if weights and not weight_files(folder):
         raise UserError(f"{name} has no model.safetensors. Load it in transformers and save_pretrained() it.")
     return folder
+
+
+def export_metadata(folder: Path) -> dict[str, Any]:
+    """What `EXPORT_FILE` says of a model or an adapter. Empty for one that LightRFT did not export."""
+    file = folder / EXPORT_FILE
+    try:
+        return dict(json.loads(file.read_text("utf-8"))) if file.is_file() else {}
+    except (ValueError, TypeError):
+        raise UserError(f"{file} is damaged. Export it again, or remove that file.") from None
 
 
 def source_name(folder: Path) -> str:

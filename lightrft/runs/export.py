@@ -20,7 +20,7 @@ from lightrft.models.network import Network
 from lightrft.models.scorer import HEAD_FILE, Scorer
 from lightrft.models.shards import master_value, shape_only
 from lightrft.models.source import weight_files
-from lightrft.runs.export_adapter import export_adapter
+from lightrft.runs.export_adapter import export_adapter, write_export_metadata
 from lightrft.utils import distributed
 from lightrft.utils.console import log
 from lightrft.utils.files import writing, written_aside
@@ -81,6 +81,7 @@ def _write_model(policy: Network, files: Iterator[tuple[str, dict[str, Tensor]]]
             index = {"metadata": {"total_size": size}, "weight_map": weight_map}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         _write_config(policy, folder)
+        write_export_metadata(policy, folder)
         policy.family.processor.save_pretrained(folder)
         for file in (file for pattern in _COPIED for file in policy.source.glob(pattern) if file.is_file()):
             shutil.copyfile(file, folder / file.name)

@@ -1,5 +1,6 @@
 """Write a policy's LoRA layers as a PEFT adapter, which `PeftModel.from_pretrained` loads onto the base model."""
 
+import json
 from copy import deepcopy
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from lightrft.models.network import Network
 from lightrft.models.rounding import round_unbiased
 from lightrft.models.scorer import HEAD_FILE, Scorer
 from lightrft.models.shards import master_value
-from lightrft.models.source import source_name
+from lightrft.models.source import EXPORT_FILE, source_name
 from lightrft.models.trainable import adapter_layers
 from lightrft.utils import distributed
 from lightrft.utils.files import writing, written_aside
@@ -75,9 +76,15 @@ def export_adapter(policy: Network, out: Path) -> None:
                 save_file(head, folder / HEAD_FILE)
             lora.save_pretrained(folder)
             policy.family.processor.save_pretrained(folder)
+            write_export_metadata(policy, folder)
             (folder / "README.md").write_text(_model_card(policy, lora), "utf-8")
 
     distributed.run_on_rank0(write)
+
+
+def write_export_metadata(policy: Network, folder: Path) -> None:
+    """Mark an export, so that `eval` neither quantises a merged model again nor forgets an adapter's 4-bit base."""
+    (folder / EXPORT_FILE).write_text(json.dumps({"quantize": policy.family.settings.quantize}) + "\n")
 
 
 def _on_host(tensor: Tensor) -> Tensor:

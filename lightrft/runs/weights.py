@@ -10,9 +10,9 @@ from lightrft.models.adapter import adapter_folder, read_adapter, set_weight, st
 from lightrft.models.names import DiskNames
 from lightrft.models.network import Network
 from lightrft.models.scorer import HEAD_FILE
-from lightrft.models.source import model_folder
+from lightrft.models.source import export_metadata, model_folder
 from lightrft.runs.checkpoint import CRITIC, list_checkpoints, read_state, read_tensors, require_same_shapes
-from lightrft.utils.console import warn
+from lightrft.utils.console import log, warn
 from lightrft.utils.run_files import read_environment
 
 
@@ -32,9 +32,13 @@ def find_weights(config: Config) -> Weights:
     if (path / "adapter_config.json").is_file():
         if (path / HEAD_FILE).is_file():
             raise UserError(f"{path} is a reward model's adapter, which answers no questions.")
-        return Weights(path, frozen.model_copy(update={"path": _base_of(path), "adapter": str(path)}))
-    if path.name == "model" and run_of(path.parent):
+        quantize = export_metadata(path).get("quantize", settings.quantize)
+        adapted = {"path": _base_of(path), "adapter": str(path), "quantize": quantize}
+        return Weights(path, frozen.model_copy(update=adapted))
+    if export_metadata(path) and not (settings.adapter and _is_base_of(settings.adapter, path)):
         # The run's adapter and 4-bit decoder are in these weights already, and must not be applied again.
+        if settings.adapter or settings.quantize:
+            log(f"{path} is a trained export, so it is scored as it is, without model.adapter or model.quantize.")
         return Weights(path, frozen.model_copy(update={"adapter": None, "quantize": None}))
     run = run_of(path)
     if not run:
@@ -58,6 +62,11 @@ def find_weights(config: Config) -> Weights:
         raise UserError(f"{run} has neither a checkpoint nor a final model yet.")
     final = {"path": str(run / "model"), "adapter": None, "quantize": None}
     return Weights(run / "model", frozen.model_copy(update=final))
+
+
+def _is_base_of(adapter: str, model: Path) -> bool:
+    base = read_adapter(adapter_folder(adapter)).base_model_name_or_path
+    return bool(base) and Path(base).resolve() == model.resolve()
 
 
 def _base_of(adapter: Path) -> str:

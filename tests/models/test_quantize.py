@@ -29,11 +29,13 @@ from stand_ins import FAMILIES, rows_for, write_stand_in
 import lightrft
 from lightrft import UserError
 from lightrft.data.sources.files import write_rows
+from lightrft.models.adapter import check_adapter
 from lightrft.models.reference import Reference
 from lightrft.models.scorer import Scorer
 from lightrft.models.shards import is_quantized
 from lightrft.runs.export import export_model
 from lightrft.runs.export_adapter import export_adapter
+from lightrft.runs.weights import find_weights
 
 QLORA = "model.quantize=nf4", "model.lora.rank=4"
 
@@ -133,3 +135,23 @@ def test_a_quantised_checkpoint_is_refused_by_name(audio_model, tmp_path, method
 def test_4_bit_weights_do_not_train(audio_model, tmp_path):
     with pytest.raises(UserError, match="quantize needs adapters"):
         small_config(audio_model, tmp_path, "model.quantize=nf4")
+
+
+def test_an_export_is_not_quantised_again_and_an_adapter_brings_its_4_bit_base(text_model, tmp_path, capsys):
+    policy = nudge(in_4_bits(text_model))
+    export_model(policy, merged := tmp_path / "merged")
+    export_adapter(policy, adapter := tmp_path / "adapter")
+
+    def evaluated(path, *overrides):
+        settings = find_weights(small_config(path, tmp_path / "out", *overrides)).settings
+        return settings.adapter, settings.quantize
+
+    assert evaluated(merged, "model.quantize=nf4", f"model.adapter={adapter}") == (None, None)
+    assert evaluated(adapter) == (str(adapter), "nf4")
+    export_adapter(make_policy(merged, lora={"rank": 2}), later := tmp_path / "later")
+    assert evaluated(merged, f"model.adapter={later}") == (str(later), None)
+
+    check_adapter(small_config(merged, "unused", *QLORA).model)
+    assert "model.quantize rounds most of a small update away" in capsys.readouterr().err
+    check_adapter(small_config(text_model, "unused", f"model.adapter={adapter}").model)
+    assert "was trained with model.quantize=nf4" in capsys.readouterr().err
