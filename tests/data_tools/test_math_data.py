@@ -40,7 +40,7 @@ def test_dapo_math_loses_its_own_instruction_and_repeats_only_when_asked(tmp_pat
     text = (
         "Solve the following math problem step by step. The last line of your response should be of the form Answer: "
         "$Answer (without quotes) where $Answer is the answer to the problem.\n\nLet $x=1$.\n\nFind $x$.\n\n"
-        'Remember to put your answer on its digit line after "Answer:".'
+        'Remember to put your answer on its own line after "Answer:".'
     )
     rows = [{"prompt": [{"role": "user", "content": text}], "reward_model": {"ground_truth": digit}} for digit in "110"]
     write_parquet(tmp_path / "in" / "data" / "dapo-math-17k.parquet", rows)
