@@ -4,6 +4,7 @@ model:
   train: [language]
 data:
   train: data/avqa/train.jsonl  # from data_tools/avqa.py
+  eval: null  # examples/audio/score_mmau.sh scores the run afterwards
 rewards: {choice: 0.8, format: 0.2}
 algorithm: {name: grpo, kl: {coef: 0.01}}
 rollout: {prompts: 8, samples: 8, max_new_tokens: 256, temperature: 1.0}

@@ -5,6 +5,7 @@ model:
   train: [language]
 data:
   train: data/avqa/train.jsonl  # from data_tools/avqa.py
+  eval: null  # examples/audio/score_mmau.sh scores the run afterwards
   max_prompt_tokens: 512
 rewards: {choice: 1.0, format: 1.0}
 algorithm: {name: grpo, kl: {coef: 0.04}}
