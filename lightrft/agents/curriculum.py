@@ -1,4 +1,4 @@
-"""The next phase's tasks: derived from those that failed, and neither too hard nor too easy."""
+"""WebRL's curriculum: the next phase's tasks, derived from those that failed, and neither too hard nor too easy."""
 
 import json
 import math
@@ -15,10 +15,12 @@ from lightrft.types import Metrics, Prompt
 from lightrft.utils import distributed
 from lightrft.utils.console import warn
 
-_CANDIDATES = 2  # that a proposer is asked for, for each task that is wanted
+_CANDIDATES = 2  # asked of the proposer for each task that is needed
 
 
 class Curriculum:
+    """Asks the proposer for new tasks, filters them, and schedules the rest for the next phase."""
+
     def __init__(self, config: Config, tasks: Tasks, eval_set: Dataset | None, player: Player) -> None:
         assert config.agent and config.agent.curriculum
         self.config, self.settings, self.tasks, self.player = config, config.agent.curriculum, tasks, player
@@ -26,28 +28,27 @@ class Curriculum:
         self.held_out = {_content(eval_set.row(index).fields) for index in eval_set.usable} if eval_set else set()
         self.fault: str | None = None  # of the proposer's last call
 
-    def propose(self, step: int, failed: list[Fields], value: Callable[[list[Prompt]], list[float]] | None) -> Metrics:
-        """Set the tasks that the next phase takes first. `value` is the critic's, of first states."""
-        settings, tasks, rollout = self.settings, self.tasks, self.config.rollout
+    def propose(self, step: int, failed: list[Fields], critic: Callable[[list[Prompt]], list[float]] | None) -> Metrics:
+        """Schedule the tasks that the next phase takes first. `critic` gives the values of their first states."""
+        settings, rollout = self.settings, self.config.rollout
         wanted = math.ceil(settings.share * rollout.prompts)
-        self.fault, new = distributed.run_on_rank0(lambda: self._new_tasks(step, failed, _CANDIDATES * wanted))
-        tasks.proposed, tasks.proposed_for = new, (step + 1, self.config.train.seed)
+        self.fault, proposed = distributed.run_on_rank0(lambda: self._new_tasks(step, failed, _CANDIDATES * wanted))
 
-        candidates = [tasks.prompt(len(tasks.rows) + at) for at in range(len(new))]
-        states = distributed.join_shares(
-            self.player.first_states(distributed.local_share(candidates), rollout.max_new_tokens)
-        )
+        candidates = distributed.local_share([self.tasks.candidate(task) for task in proposed])
+        states = distributed.join_shares(self.player.first_states(candidates, rollout.max_new_tokens))
         if faults := [state.reason for state in states if not isinstance(state, Prompt)]:
-            warn(f"{len(faults)} of {len(new)} proposed tasks do not start; {faults[0]}")
-        apt = {state: task for task, state in zip(new, states, strict=True) if isinstance(state, Prompt)}
-        if value:
-            valued = zip(apt.items(), value(list(apt)), strict=True)
-            apt = dict(pair for pair, own in valued if settings.min_value <= own <= settings.max_value)
-        tasks.proposed = list(apt.values())[:wanted]
-        return {"failed_tasks": len(failed), "proposed_tasks": len(new), "accepted_tasks": len(tasks.proposed)}
+            warn(f"{len(faults)} of {len(proposed)} proposed tasks do not start; {faults[0]}")
+        started = [(task, state) for task, state in zip(proposed, states, strict=True) if isinstance(state, Prompt)]
+        accepted = [task for task, _ in started]
+        if critic:
+            valued = zip(accepted, critic([state for _, state in started]), strict=True)
+            accepted = [task for task, value in valued if settings.min_value <= value <= settings.max_value]
+        accepted = accepted[:wanted]
+        self.tasks.schedule(accepted, step + 1, self.config.train.seed)
+        return {"failed_tasks": len(failed), "proposed_tasks": len(proposed), "accepted_tasks": len(accepted)}
 
     def _new_tasks(self, step: int, failed: list[Fields], count: int) -> tuple[str | None, list[Fields]]:
-        """Why the proposer failed, if it did, and its distinct tasks as a checkpoint will hold them."""
+        """Call the proposer. Returns why it failed, if it did, and its distinct tasks after a round trip in JSON."""
         try:
             tasks = self.proposer(deepcopy(failed), count) if failed else []
             if not isinstance(tasks, list) or not all(isinstance(task, dict) for task in tasks):
@@ -58,9 +59,9 @@ class Curriculum:
         tasks = [task for task in map(json.loads, distinct) if _content(task) not in self.held_out]
         if len(tasks) < len(distinct):
             warn(f"{len(distinct) - len(tasks)} proposed tasks are left out, because they are held-out tasks.")
-        return None, [task | {"id": f"proposed-{step}-{at}"} for at, task in enumerate(tasks)]
+        return None, [task | {"id": f"proposed-{step}-{index}"} for index, task in enumerate(tasks)]
 
 
 def _content(task: Fields) -> frozenset[tuple[str, str]]:
-    """As text, because a CSV file's 7 is a proposer's 7."""
+    """A task's content as text, so that a CSV file's "7" equals a proposer's 7."""
     return frozenset((str(key), str(value)) for key, value in task.items() if key != "id")

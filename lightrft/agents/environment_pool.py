@@ -23,15 +23,20 @@ _SECONDS_TO_CLOSE = 5.0
 
 @dataclass(frozen=True)
 class Fault:
+    """Why an environment gave no result."""
+
     reason: str
 
 
 class Pool:
+    """Environment workers in numbered slots. A worker starts when its slot is called, and ends on a fault."""
+
     def __init__(self, settings: AgentConfig) -> None:
         """One environment starts at once, so that a mistake in it shows before any weights load."""
         self.settings = settings
         self.workers: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
-        if isinstance(fault := self._start([0])[0], Fault):
+        fault = self._start([0])[0]
+        if isinstance(fault, Fault):
             raise UserError(f"The environment {settings.environment} does not start: {fault.reason}")
 
     def call(self, requests: Mapping[int, tuple[str, Any]]) -> dict[int, Any]:
@@ -41,27 +46,24 @@ class Pool:
         return started | self._ask(ready, self.settings.timeout)
 
     def close(self) -> None:
+        """End every worker, and every process that it started."""
         self._end(list(self.workers))
 
     def _start(self, slots: list[int]) -> dict[int, Any]:
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        script = str(Path(__file__).with_name("environment_worker.py"))
         for slot in slots:
-            ours, theirs = Pipe()
-            with theirs:
-                script = [
-                    str(Path(__file__).with_name("environment_worker.py")),
-                    str(theirs.fileno()),
-                    str(os.getpid()),
-                ]
+            connection, worker_end = Pipe()
+            with worker_end:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", *script],
+                    [sys.executable, "-P", script, str(worker_end.fileno()), str(os.getpid())],
                     stdin=subprocess.DEVNULL,
-                    stdout=2,  # `check --json` owns the output
+                    stdout=2,  # stdout is kept for `check --json`
                     env=variables,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[worker_end.fileno()],
                     start_new_session=True,  # Ctrl-C lets the phase end, and so must not reach it
                 )
-            self.workers[slot] = process, ours
+            self.workers[slot] = process, connection
         request = "start", (self.settings.environment, self.settings.options)
         return self._ask(dict.fromkeys(slots, request), max(self.settings.timeout, _SECONDS_TO_START))
 

@@ -12,7 +12,7 @@ from lightrft.utils.chat import Chat
 from lightrft.utils.user_code import load_function, names_a_file
 
 Fields = dict[str, Any]  # of a task
-_TASKS_A_REQUEST = 10
+_TASKS_PER_REQUEST = 10
 _REQUEST = """An agent failed at these tasks, one JSON object on each line:
 
 {failed}
@@ -22,6 +22,7 @@ be about as hard or a little easier, and differ from all the others. Answer with
 
 
 def find_proposer(settings: CurriculumConfig) -> Callable[[list[Fields], int], Any]:
+    """The proposer that the config names: a chat endpoint, or the user's function."""
     if settings.chat:
         return partial(_ask, Chat(settings.chat, "agent.curriculum.chat"))
     if not names_a_file(settings.proposer):
@@ -30,27 +31,27 @@ def find_proposer(settings: CurriculumConfig) -> Callable[[list[Fields], int], A
 
 
 def _ask(chat: Chat, failed: list[Fields], count: int) -> list[Fields]:
-    """Each request shows other failures, as long as they last."""
-    tasks, starts = [], range(0, count, _TASKS_A_REQUEST)
+    """Ask a chat model for `count` tasks. Each request shows different failed tasks, if there are enough."""
+    tasks, starts = [], range(0, count, _TASKS_PER_REQUEST)
     for number, start in enumerate(starts):
-        shown = (failed[number :: len(starts)] or failed)[:_TASKS_A_REQUEST]
+        shown = (failed[number :: len(starts)] or failed)[:_TASKS_PER_REQUEST]
         shown = [{key: value for key, value in task.items() if key != "id"} for task in shown]
         lines = "\n".join(json.dumps(task, ensure_ascii=False, default=str) for task in shown)
-        reply = chat.ask(_REQUEST.format(failed=lines, count=min(_TASKS_A_REQUEST, count - start)))
+        reply = chat.ask(_REQUEST.format(failed=lines, count=min(_TASKS_PER_REQUEST, count - start)))
         tasks += tasks_in(reply.rpartition("</think>")[2], [set(task) for task in shown])
     if not tasks:
         raise RunError(f"no reply held a task with the right keys. The last was {reply!r:.200}")
     return tasks
 
 
-def tasks_in(reply: str, forms: list[set[str]]) -> list[Fields]:
-    """The JSON objects whose keys are one of `forms`, whatever prose, fences or lists surround them."""
-    tasks, at, decoder = [], 0, json.JSONDecoder()
-    while (start := reply.find("{", at)) >= 0:
-        at = start + 1
+def tasks_in(reply: str, key_sets: list[set[str]]) -> list[Fields]:
+    """Extract the JSON objects whose keys are one of `key_sets`, whatever prose, fences or lists surround them."""
+    tasks, position, decoder = [], 0, json.JSONDecoder()
+    while (start := reply.find("{", position)) >= 0:
+        position = start + 1
         with suppress(ValueError, RecursionError):
-            found, end = decoder.raw_decode(reply, start)
-            if set(found) in forms:
-                tasks.append(found)
-                at = end
+            task, end = decoder.raw_decode(reply, start)
+            if set(task) in key_sets:
+                tasks.append(task)
+                position = end
     return tasks

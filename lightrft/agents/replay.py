@@ -28,23 +28,25 @@ _Arrays = dict[int, tuple[str, np.ndarray]]  # by identity, because a state repe
 
 
 class ReplayStore:
-    """A folder for each phase, written once: a line for each task in episodes.jsonl, and its media in media.npz."""
+    """The replay buffer on disk: for each phase, a line for each task in episodes.jsonl, and media in media.npz."""
 
     def __init__(self, path: Path, family: Family) -> None:
         self.path, self.family = path, family
 
     def phases(self) -> list[Path]:
+        """The stored phases' folders, oldest first."""
         return sorted(self.path.glob("phase-[0-9]*"), key=step_of)
 
     def add(self, phase: int, groups: list[Group]) -> None:
-        """It replaces this phase and any later one, which a run that was killed has left."""
+        """Store a phase's groups. This removes any later phases, which a killed run has left."""
 
         def write() -> None:
             arrays: _Arrays = {}
             lines = [json.dumps(_record(group, arrays)) + "\n" for group in groups]
             with writing(self.path):
-                for later in (own for own in self.phases() if step_of(own) > phase):
-                    shutil.rmtree(later)
+                for stored in self.phases():
+                    if step_of(stored) > phase:
+                        shutil.rmtree(stored)
                 with written_aside(self.path / f"phase-{phase:06d}") as folder:
                     (folder / "episodes.jsonl").write_text("".join(lines))
                     np.savez_compressed(folder / "media.npz", *(data for _, data in arrays.values()))
@@ -55,7 +57,7 @@ class ReplayStore:
         distributed.run_on_rank0(write)
 
     def shuffled(self, before: int, seed: int) -> Iterator[Group]:
-        """Each task's successes in the phases before `before`. Only their text is all in memory."""
+        """Yield the groups of the phases before `before`, shuffled. Media is loaded one group at a time."""
         folder = self.path
         try:
             lines = []
@@ -74,9 +76,9 @@ class ReplayStore:
             media = [_media(folder, item) for item in state["media"]]
             states.append(self.family.build_prompt(record["id"], {}, state["messages"], media))
         episodes: list[Completion] = []
-        for own in record["episodes"]:
-            turns = [Turn(states[turn["state"]], Completion(turn["token_ids"])) for turn in own["turns"]]
-            episodes.append(Episode.of(turns, own["reward"]))
+        for episode in record["episodes"]:
+            turns = [Turn(states[turn["state"]], Completion(turn["token_ids"])) for turn in episode["turns"]]
+            episodes.append(Episode.of(turns, episode["reward"]))
         return Group(states[0], episodes)
 
 
@@ -118,20 +120,25 @@ def is_in_band(logprobs: list[float], settings: ReplayConfig) -> bool:
 def choose(
     stored: Iterator[Group], fresh_pairs: int, settings: ReplayConfig, rescore: Callable[[list[Group]], None]
 ) -> tuple[list[Group], int]:
-    """Pairs in the band, until there are enough, and the number that were tried.
+    """Choose stored state-action pairs within the perplexity band. Also returns how many were tried.
 
-    `rescore` gives actions the latest policy's `logprobs`. A pair comes back as an episode of its own.
+    `rescore` gives actions the latest policy's `logprobs`. Each chosen pair becomes a separate episode.
     """
-    room, most = int(settings.ratio * fresh_pairs), settings.max_scored or math.inf
+    needed, max_tried = int(settings.ratio * fresh_pairs), settings.max_scored or math.inf
     chosen, tried = [], 0
-    while room and tried < most and (batch := _next_batch(stored, min(_PAIRS_AT_ONCE, most - tried))):
+    while needed and tried < max_tried:
+        batch = _next_batch(stored, min(_PAIRS_AT_ONCE, max_tried - tried))
+        if not batch:
+            break
         rescore(batch)
         for group in batch:
-            pairs = [(episode, at) for episode in episodes_of([group]) for at in range(len(episode.turns))]
-            pairs = pairs[: int(min(len(pairs), most - tried))]
-            kept = [_pair(*own) for own in pairs if is_in_band(own[0].turns[own[1]].action.logprobs, settings)][:room]
-            chosen += [replace(group, completions=kept)] if kept else []
-            tried, room = tried + len(pairs), room - len(kept)
+            pairs = [_pair(episode, index) for episode in episodes_of([group]) for index in range(len(episode.turns))]
+            pairs = pairs[: int(min(len(pairs), max_tried - tried))]
+            kept = [pair for pair in pairs if is_in_band(pair.turns[0].action.logprobs, settings)][:needed]
+            if kept:
+                chosen.append(replace(group, completions=[*kept]))
+            tried += len(pairs)
+            needed -= len(kept)
     return chosen, tried
 
 
@@ -143,10 +150,10 @@ def _next_batch(stored: Iterator[Group], pairs: float) -> list[Group]:
     return batch
 
 
-def _pair(episode: Episode, at: int) -> Completion:
+def _pair(episode: Episode, index: int) -> Episode:
     """One turn, and the state after it, whose value its advantage needs."""
     after = [
         Turn(state, Completion(action.token_ids[:1], action.logprobs[:1], trains=False))
-        for state, action in episode.turns[at + 1 : at + 2]
+        for state, action in episode.turns[index + 1 : index + 2]
     ]
-    return Episode.of([episode.turns[at], *after], episode.reward)
+    return Episode.of([episode.turns[index], *after], episode.reward)

@@ -16,32 +16,54 @@ from lightrft.types import KINDS, Media, Message, Task
 
 
 class Tasks(Dataset):
+    """A data set whose rows are an agent's tasks. Those that the curriculum proposes are indexed after the rows."""
+
     holds_tasks = True
-    proposed: Sequence[dict[str, Any]] = ()  # they follow the rows, and come first in the next phase
-    proposed_for = (0, 0)  # that phase, and the seed of its rows
+    proposed: Sequence[dict[str, Any]] = ()
+    _proposed_for: tuple[int, int] | None = None  # the step that takes them, and the seed of its rows
+
+    def schedule(self, proposed: Sequence[dict[str, Any]], step: int, seed: int) -> None:
+        """Put `proposed` first in `step`. A refill of that step has another seed, and does not get them."""
+        self.proposed, self._proposed_for = proposed, (step, seed)
+
+    def candidate(self, fields: dict[str, Any]) -> Task:
+        """Build a task that is not in the data set, to try it in an environment."""
+        return self._task(len(self.rows), _task_row(fields))
 
     def row(self, index: int) -> Row:
-        is_proposed = index >= len(self.rows)
-        fields = self.proposed[index - len(self.rows)] if is_proposed else named_fields(self.rows[index], self.settings)
-        # The check finds a task in another set, and a resumed run's tasks, by its text.
-        text = json.dumps({str(key): own for key, own in fields.items() if key != "id"}, default=_type_name)
-        return Row(fields, [{"role": "user", "content": [{"type": "text", "text": text}]}], [], None)
+        """A task of the data, or a proposed one."""
+        if index >= len(self.rows):
+            return _task_row(self.proposed[index - len(self.rows)])
+        return _task_row(named_fields(self.rows[index], self.settings))
 
     def rows_for_step(self, step: int, size: int, seed: int) -> list[int]:
-        count = len(self.proposed) if (step, seed) == self.proposed_for else 0
+        """The tasks proposed for this step, filled up with rows of the data."""
+        count = len(self.proposed) if (step, seed) == self._proposed_for else 0
         return [*range(len(self.rows), len(self.rows) + count), *super().rows_for_step(step, size, seed)][:size]
 
-    def _prepared(self, index: int, row: Row, media: list[Media]) -> Task:
+    def prompt(self, index: int) -> Task:
+        """The task at `index`. It has no tokens and no media."""
+        return self._task(index, self.row(index))
+
+    def _task(self, index: int, row: Row) -> Task:
         base = self.place(index if index < len(self.rows) else 0)[0].base
         return Task(row.name(index), row.fields, row.messages, "", [], [], EasyDict(), index=index, base=base)
 
 
+def _task_row(fields: dict[str, Any]) -> Row:
+    """The task as JSON stands in for a prompt: validation compares tasks across sets and resumes by that text."""
+    content = {str(key): value for key, value in fields.items() if key != "id"}
+    text = json.dumps(content, default=lambda value: type(value).__name__)
+    return Row(fields, [{"role": "user", "content": [{"type": "text", "text": text}]}], [], None)
+
+
 def observe(observation: Any, base: Path, reader: Reader, settings: DataConfig) -> tuple[list[Message], list[Media]]:
-    """An observation has a row's form: a string, chat messages, or a `prompt` with media beside it."""
+    """Parse an observation and decode its media. It is a string, chat messages, or a `prompt` with media."""
     raw = observation if isinstance(observation, Mapping) else {"prompt": observation}
-    if unread := [key for key in raw if key not in ("prompt", *KINDS)]:
-        raise UserError(f"an observation has prompt, {', '.join(KINDS)}, but no '{unread[0]}'")
-    if isinstance(prompt := raw.get("prompt", ""), str):  # it is text, even if it is empty or looks like JSON
+    if unknown := [key for key in raw if key not in ("prompt", *KINDS)]:
+        raise UserError(f"an observation has prompt, {', '.join(KINDS)}, but no '{unknown[0]}'")
+    prompt = raw.get("prompt", "")
+    if isinstance(prompt, str):  # it is text, even if it is empty or looks like JSON
         prompt = [{"role": "user", "content": [{"type": "text", "text": prompt}]}]
         if raw.keys() <= {"prompt"}:
             return prompt, []
@@ -49,7 +71,3 @@ def observe(observation: Any, base: Path, reader: Reader, settings: DataConfig) 
     if row.reply is not None:
         raise UserError("an observation cannot end with the assistant's turn")
     return row.messages, [decode(*item, base, reader, settings) for item in row.media]
-
-
-def _type_name(value: Any) -> str:
-    return type(value).__name__

@@ -10,13 +10,18 @@ from lightrft.agents.episodes import EpisodeEngine
 from lightrft.agents.proposer import Fields
 from lightrft.agents.replay import ReplayStore, choose
 from lightrft.agents.tasks import Tasks
+from lightrft.algorithms.algorithm import Algorithm
+from lightrft.data.dataset import Dataset
 from lightrft.data.order import derive_seed
+from lightrft.rewards.scoring import Rewards
 from lightrft.runs.checkpoint import NamedTensors, read_state
+from lightrft.runs.folder import RunFolder
 from lightrft.training.batches import balance
 from lightrft.training.experience import ExperienceBatch, filter_completions
 from lightrft.training.guards import Guard
+from lightrft.training.learner import Learner
 from lightrft.training.rl import RLTrainer, Step
-from lightrft.training.rollouts import Rollout
+from lightrft.training.rollouts import Rollout, Rollouts
 from lightrft.types import Completion, Group, Metrics, Prompt, by_state, completions_of, episodes_of
 from lightrft.utils.console import log
 
@@ -24,14 +29,22 @@ from lightrft.utils.console import log
 class AgentTrainer(RLTrainer):
     """Adds replayed turns to each step's experience, and proposes the next step's tasks."""
 
-    def __init__(self, *parts: Any) -> None:
-        """`parts` are those of `RLTrainer`, with tasks for a data set and an `EpisodeEngine`."""
-        super().__init__(*parts)
-        tasks, engine = self.rollouts.dataset, self.rollouts.engine
+    def __init__(
+        self,
+        learner: Learner,
+        algorithm: Algorithm,
+        rollouts: Rollouts,
+        rewards: Rewards,
+        run: RunFolder,
+        eval_set: Dataset | None,
+    ) -> None:
+        """`rollouts` must draw from `Tasks`, and sample with an `EpisodeEngine`."""
+        super().__init__(learner, algorithm, rollouts, rewards, run, eval_set)
+        tasks, engine = rollouts.dataset, rollouts.engine
         assert self.config.agent and isinstance(tasks, Tasks) and isinstance(engine, EpisodeEngine)
         self.settings, self.tasks = self.config.agent, tasks
-        self.store = ReplayStore(self.run.path / "replay", self.learner.policy.family)
-        self.curriculum = self.settings.curriculum and Curriculum(self.config, tasks, self.eval_set, engine.player)
+        self.store = ReplayStore(run.path / "replay", learner.policy.family)
+        self.curriculum = self.settings.curriculum and Curriculum(self.config, tasks, eval_set, engine.player)
         self.episode_guard, self.proposer_guard = Guard(), Guard()
         self.replayed_tokens = 0  # in the step that is under way
 
@@ -49,9 +62,8 @@ class AgentTrainer(RLTrainer):
 
     def finish(self, step: Step, rollout: Rollout, sampled: list[Group], kept: list[Group]) -> Metrics:
         """Propose the next tasks, before the usual end of a step."""
-        if (
-            self.replayed_tokens and step.metrics["logprob_gap"]
-        ):  # no sampler drew those, and they must not hide its gap
+        if self.replayed_tokens and step.metrics["logprob_gap"]:
+            # No sampler drew the replayed tokens, so they must not dilute its gap.
             fresh = sum(len(episode.token_ids) for episode in completions_of(kept) if episode.reward is not None)
             step.metrics["logprob_gap"] *= 1 + self.replayed_tokens / fresh
         if self.curriculum:
@@ -79,7 +91,7 @@ class AgentTrainer(RLTrainer):
         """Load what `state` gave."""
         super().restore(checkpoint)
         state = read_state(checkpoint)
-        self.tasks.proposed, self.tasks.proposed_for = state["proposed"], (state["step"] + 1, self.config.train.seed)
+        self.tasks.schedule(state["proposed"], state["step"] + 1, self.config.train.seed)
 
     def _replay(self, number: int, sampled: list[Group], fresh_pairs: int) -> tuple[list[Group], int]:
         """Store this step's successes. Returns earlier ones to train on, and how many of their turns were tried."""

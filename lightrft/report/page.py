@@ -74,7 +74,7 @@ def write_page(runs: list[Path], out: Path, max_mb: float) -> None:
 def _samples_within(budget: int, logs: list[SampleLog]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Take groups from each run in turn, with their previews, until `budget` bytes are used."""
     groups, media, misses = [], dict[str, Any](), 0
-    for number, group in chain.from_iterable(map(enumerate, zip_longest(*logs))):
+    for number, group in chain.from_iterable(enumerate(turn) for turn in zip_longest(*logs)):
         if group is None:
             continue
         previews = {key: preview_urls(logs[number].run, key) for key in group.pop("previews") if key not in media}

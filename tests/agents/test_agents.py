@@ -38,7 +38,7 @@ def test_every_preset_trains_on_episodes(text_model, tmp_path, name):
     assert line["logprob_gap"] < 1e-4
     assert line["pairs"] == line["turns"] * line["episodes"] >= 16
     for group in read_log(run, "samples") if name == "grpo" else ():
-        outcomes = [own["rewards"]["environment"] for own in group["completions"]]
+        outcomes = [episode["rewards"]["environment"] for episode in group["completions"]]
         for episode, outcome in zip(group["completions"], outcomes, strict=True):
             expected = (outcome - fmean(outcomes)) / (stdev(outcomes) + 1e-6)
             assert [turn["advantage"] for turn in episode["turns"]] == pytest.approx([expected] * len(episode["turns"]))
@@ -47,17 +47,17 @@ def test_every_preset_trains_on_episodes(text_model, tmp_path, name):
 
 @pytest.mark.parametrize(("history", "seen"), [("null", 3), (1, 2), (0, 1)])
 def test_a_round_is_one_engine_call_on_the_history(text_model, tmp_path, monkeypatch, history, seen):
-    calls, prefills, sample, run_wave = [], [], BuiltinEngine.sample, DecodeBatch.run
-    monkeypatch.setattr(BuiltinEngine, "sample", lambda *own: calls.append(len(own[1])) or sample(*own))
-    monkeypatch.setattr(DecodeBatch, "run", lambda *own: prefills.append(len(own[0].requests)) or run_wave(*own))
+    calls, prefills, sample, run_batch = [], [], BuiltinEngine.sample, DecodeBatch.run
+    monkeypatch.setattr(BuiltinEngine, "sample", lambda *args: calls.append(len(args[1])) or sample(*args))
+    monkeypatch.setattr(DecodeBatch, "run", lambda *args: prefills.append(len(args[0].requests)) or run_batch(*args))
     settings = "train.steps=1", "rollout.samples=2", "agent.side_by_side=4", "agent.max_turns=3", "data.system=Be brief"
     run = train(
         text_model, tmp_path, *settings, f"agent.history={history}", tasks=[{"n": 1, "turns": 9}, {"n": 2, "turns": 1}]
     )
     assert (calls, prefills[0]) == ([4, 2, 2], 2)
-    turns = next(own for own in read_log(run, "samples") if own["id"] == "0")["completions"][0]["turns"]
+    turns = next(group for group in read_log(run, "samples") if group["id"] == "0")["completions"][0]["turns"]
     said = [f"user\n{text}<|im_end|>\n<|im_start|>assistant\n" for text in ("Begin 1", "Turn 1", "Turn 2")]
-    said = [own + f"{turn['text']}<|im_end|>\n" * (own != said[-1]) for own, turn in zip(said, turns, strict=True)]
+    said = [text + f"{turn['text']}<|im_end|>\n" * (text != said[-1]) for text, turn in zip(said, turns, strict=True)]
     assert turns[-1]["prompt"] == "<|im_start|>".join(["", "system\nBe brief<|im_end|>\n", *said[-seen:]])
 
 
@@ -79,12 +79,12 @@ def test_a_fault_costs_its_episode_only(text_model, tmp_path, capsys, fault, rea
     before = set(psutil.Process().children())
     run = train(text_model, tmp_path, *settings, tasks=[{"n": 0, "turns": 1, "fault": fault}, {"n": 1}])
     faulty, sound = sorted(read_log(run, "samples"), key=lambda group: group["id"])
-    lost = [own for own in faulty["completions"] if own["fault"]]
-    assert [bool(own["fault"]) for own in faulty["completions"]] == [
-        fault == "reset" or bool(sum(own["text"].encode()) % 2) for own in faulty["completions"]
+    lost = [episode for episode in faulty["completions"] if episode["fault"]]
+    assert [bool(episode["fault"]) for episode in faulty["completions"]] == [
+        fault == "reset" or bool(sum(episode["text"].encode()) % 2) for episode in faulty["completions"]
     ]
-    assert all(own["rewards"] == {"environment": None} and own["advantage"] == 0 for own in lost)
-    assert [len(own["turns"]) for own in sound["completions"]] == [2] * 4
+    assert all(episode["rewards"] == {"environment": None} and episode["advantage"] == 0 for episode in lost)
+    assert [len(episode["turns"]) for episode in sound["completions"]] == [2] * 4
     assert read_log(run)[0]["lost_episodes"] == len(lost) > 0
     assert reason in capsys.readouterr().err
     assert set(psutil.Process().children()) <= before
@@ -151,7 +151,9 @@ def test_the_next_tasks_come_from_the_failed_ones_if_the_critic_agrees(text_mode
     run = train(text_model, tmp_path, *WEBRL, curriculum, "algorithm.critic.lr=1e-5")
     first, second = read_log(run)
     assert (first["proposed_tasks"], first["accepted_tasks"]) == (first["failed_tasks"] + 1, accepts)
-    assert [own["id"] for own in read_log(run, "samples") if "Begin 10" in own["prompt"]] == ["proposed-1-0"] * accepts
+    assert [group["id"] for group in read_log(run, "samples") if "Begin 10" in group["prompt"]] == [
+        "proposed-1-0"
+    ] * accepts
     assert (first["replayed_pairs"], second["tasks"], second["episodes"]) == (0, 2, 8)
     assert 0 < second["replayed_pairs"] <= second["pairs"] // 2
     printed = capsys.readouterr()
@@ -163,7 +165,7 @@ def test_the_chat_proposer(text_model, tmp_path, server):
     server.answer = lambda body: chat_reply('Sure:\n```json\n[{"n": 77, "turns": 1}, {"n": 78}]\n```')
     run = train(text_model, tmp_path, f"agent.curriculum={{proposer: chat, chat: {{url: '{server.url}', model: m}}}}")
     assert '"turns": ' in server.requests[0].body["messages"][0]["content"]
-    assert [own["step"] for own in read_log(run, "samples") if "Begin 7" in own["prompt"]] == [2]
+    assert [group["step"] for group in read_log(run, "samples") if "Begin 7" in group["prompt"]] == [2]
 
 
 def test_a_proposer_that_keeps_failing_stops_the_run(text_model, tmp_path):
@@ -192,10 +194,10 @@ def test_a_run_killed_in_mid_phase_resumes_to_the_same_result(text_model, tmp_pa
     child.join()
     assert child.exitcode == -signal.SIGKILL
     assert (len(read_log(run)), len(list(run.glob("replay/phase-*")))) == (2, 3)
-    orphans = [int(own.name) for own in tmp_path.glob("[0-9]*")]
+    orphans = [int(file.name) for file in tmp_path.glob("[0-9]*")]
     assert_same_end(train(text_model, run, *settings), whole := train(text_model, tmp_path / "whole", *settings))
     assert read_log(run)[-1]["replayed_pairs"] > 0
-    assert any(own["id"].startswith("proposed-2") for own in read_log(run, "samples"))
+    assert any(group["id"].startswith("proposed-2") for group in read_log(run, "samples"))
     assert read_log(run / "replay/phase-000003", "episodes") == read_log(whole / "replay/phase-000003", "episodes")
     assert orphans
     assert all(not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie" for pid in orphans)

@@ -72,31 +72,33 @@ def test_the_replay_band(probabilities, is_in):
 def test_replay_takes_pairs_in_the_band_up_to_its_cap():
     dice = random.Random(0)
     for _ in range(200):
-        stored, apt = [], []
+        stored, pairs = [], []
         for _ in range(dice.randrange(30)):
             turns = [
                 Turn(object(), Completion([1], [dice.choice([-0.01, -0.3, -2])])) for _ in range(dice.randint(1, 4))
             ]
             stored.append(Group(None, [Episode.of(turns, 1.0)]))
-            apt += [(own, turns[at + 1 : at + 2]) for at, own in enumerate(turns)]
+            pairs += [(turn, turns[index + 1 : index + 2]) for index, turn in enumerate(turns)]
         fresh, most = dice.randrange(12), dice.choice([None, 5, 40])
         chosen, tried = choose(iter(stored), fresh, ReplayConfig(max_scored=most), lambda groups: None)
-        expected = [own for own in apt[:most] if own[0].action.logprobs == [-0.3]][: 2 * fresh]
-        assert tried <= (most or len(apt))
+        expected = [pair for pair in pairs[:most] if pair[0].action.logprobs == [-0.3]][: 2 * fresh]
+        assert tried <= (most or len(pairs))
         for pair, (first, after) in zip(completions_of(chosen), expected, strict=True):
             assert pair.turns[0] == first
-            assert [(own.state, own.action.trains) for own in pair.turns[1:]] == [(own.state, False) for own in after]
+            assert [(turn.state, turn.action.trains) for turn in pair.turns[1:]] == [
+                (turn.state, False) for turn in after
+            ]
 
 
 def test_the_store_gives_back_what_it_was_given(audio_model, tmp_path):
     store = ReplayStore(tmp_path, family := load_family(ModelConfig(path=audio_model)))
     states = prompts_for(family, audio_rows(2))
-    turns = [Turn(state, Completion([7, at])) for at, state in enumerate(states)]
+    turns = [Turn(state, Completion([7, index])) for index, state in enumerate(states)]
     for phase in (1, 2, 3, 2):
         store.add(phase, [Group(states[0], [Episode.of(turns, 1.0), Episode.of(turns[:1], 2.0)])])
-    assert [own.name for own in store.phases()] == ["phase-000001", "phase-000002"]
+    assert [folder.name for folder in store.phases()] == ["phase-000001", "phase-000002"]
     [group] = store.shuffled(before=2, seed=0)
-    assert [(own.token_ids, own.reward) for own in group.completions] == [([7, 0, 7, 1], 1), ([7, 0], 2)]
+    assert [(episode.token_ids, episode.reward) for episode in group.completions] == [([7, 0, 7, 1], 1), ([7, 0], 2)]
     for (state, _), original in zip(group.completions[0].turns, states, strict=True):
         assert state.token_ids == original.token_ids
         assert state.model_kwargs.audio_values.equal(original.model_kwargs.audio_values)
@@ -116,8 +118,10 @@ def test_a_store_of_format_version_1_opens(audio_model):
 def test_tasks_are_found_in_any_reply():
     dice, around = random.Random(0), ["", "\n", "```json\n", "Here {are} some: ", ", ", "[", "]", '{"tasks": [', "{"]
     for _ in range(200):
-        tasks = [{"goal": dice.choice(["a } b", '{"x": 1}', "é"]), "n": {"m": at}} for at in range(dice.randrange(4))]
-        reply = "".join(dice.choice(around) + json.dumps(own) for own in [*tasks, {"goal": "lacks a key"}])
+        tasks = [
+            {"goal": dice.choice(["a } b", '{"x": 1}', "é"]), "n": {"m": index}} for index in range(dice.randrange(4))
+        ]
+        reply = "".join(dice.choice(around) + json.dumps(task) for task in [*tasks, {"goal": "lacks a key"}])
         assert tasks_in(reply + dice.choice(around), [{"goal", "n"}]) == tasks
 
 
