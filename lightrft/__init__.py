@@ -12,11 +12,12 @@ from lightrft.config import Config
 from lightrft.errors import RunError, UserError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from lightrft.commands.parts import (
         ExperienceMaker,
         PromptDataset,
         generate,
-        load_audio,
         load_policy,
         make_loss,
         make_optimizer,
@@ -56,6 +57,13 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'lightrft' has no attribute {name!r}")
     return getattr(import_module(f"lightrft.{_MODULES.get(name, 'commands.parts')}"), name)
+
+
+def load_audio(source: Any, sampling_rate: int = 16_000) -> "np.ndarray":
+    """Decode a clip as training does, into a mono float32 waveform [samples]. `source` is as a row's `audio`."""
+    from lightrft.data.media import audio
+
+    return audio.load_audio(source, Path(), sampling_rate).data
 
 
 def train(
@@ -108,4 +116,4 @@ def evaluate(
     """
     from lightrft.commands.evaluate import run_eval
 
-    return run_eval(config, blind, list(by), dataset, rewards)
+    return run_eval(config, blind, [by] if isinstance(by, str) else list(by), dataset, rewards)

@@ -4,10 +4,8 @@ They run in one process, with the built-in engine and no critic.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +14,6 @@ from lightrft.commands.preflight import open_family, revalidated, validate_rows_
 from lightrft.config import Config
 from lightrft.data.check.report import accept
 from lightrft.data.dataset import Dataset
-from lightrft.data.media import audio
 from lightrft.data.order import group_seeds
 from lightrft.errors import UserError
 from lightrft.models.policy import Policy
@@ -29,11 +26,6 @@ from lightrft.training.optimizer import Optimizer
 from lightrft.training.parallel.networks import trained_weights
 from lightrft.training.stopwatch import Stopwatch
 from lightrft.types import Experience, Group, Prompt
-
-
-def load_audio(source: Any, sampling_rate: int = 16_000) -> np.ndarray:
-    """Decode a clip as training does, into a mono float32 waveform [samples]. `source` is as a row's `audio`."""
-    return audio.load_audio(source, Path(), sampling_rate).data
 
 
 def load_policy(config: Config) -> Policy:
