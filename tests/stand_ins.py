@@ -83,7 +83,7 @@ def write_qwen3_vl(folder):
 
 
 def write_omni(folder):
-    """Qwen2.5-Omni's thinker."""
+    """Qwen2.5-Omni's thinker. Like the released one, it takes clips that are longer than Whisper's 30 s."""
     named = {"audio_token": "<|AUDIO|>", "image_token": "<|IMAGE|>", "video_token": "<|VIDEO|>"}
     named |= {f"{kind}_{end}_token": f"<|{kind}_{end}|>" for kind in ("audio", "vision") for end in ("bos", "eos")}
     tokenizer = _tokenizer(named, "<|vision_pad|>")
@@ -101,7 +101,7 @@ def write_omni(folder):
     processor = transformers.Qwen2_5OmniProcessor(
         image_processor=transformers.Qwen2VLImageProcessor(size=dict(_PIXELS)),
         video_processor=transformers.Qwen2VLVideoProcessor(size=dict(_PIXELS)),
-        feature_extractor=transformers.WhisperFeatureExtractor(128, return_attention_mask=True),
+        feature_extractor=transformers.WhisperFeatureExtractor(128, chunk_length=60, return_attention_mask=True),
         tokenizer=tokenizer,
         chat_template=_chat_template(
             audio="<|audio_bos|><|AUDIO|><|audio_eos|>",
