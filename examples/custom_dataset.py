@@ -43,7 +43,8 @@ def main() -> None:
     parser.add_argument("clips", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     args = parser.parse_args()
-    lightrft.train(lightrft.Config.load(args.config, args.overrides), LabelledClips(args.clips))
+    rows: Any = LabelledClips(args.clips)
+    lightrft.train(lightrft.Config.load(args.config, args.overrides), rows)
 
 
 if __name__ == "__main__":

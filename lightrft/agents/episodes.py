@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -44,7 +45,7 @@ class Player:
         assert config.agent
         self.config, self.settings, self.family, self.pool = config, config.agent, family, Pool(config.agent)
 
-    def first_states(self, tasks: list[Prompt], max_new_tokens: int) -> list[Prompt | Fault]:
+    def first_states(self, tasks: Sequence[Prompt], max_new_tokens: int) -> list[Prompt | Fault]:
         """Reset an environment with each task, and return its first state or why there is none."""
         states: list[Prompt | Fault] = []
         for start in range(0, len(tasks), self.settings.side_by_side):

@@ -19,7 +19,7 @@ from lightrft.models.families.base import Family
 from lightrft.runs.checkpoint import step_of
 from lightrft.types import Completion, Episode, Group, Media, Turn, episodes_of
 from lightrft.utils import distributed
-from lightrft.utils.files import flush, writing, written_aside
+from lightrft.utils.files import flush, replacing_folder, writing
 from lightrft.utils.run_files import require_known_version
 
 FORMAT_VERSION = 1
@@ -47,7 +47,7 @@ class ReplayStore:
                 for stored in self.phases():
                     if step_of(stored) > phase:
                         shutil.rmtree(stored)
-                with written_aside(self.path / f"phase-{phase:06d}") as folder:
+                with replacing_folder(self.path / f"phase-{phase:06d}") as folder:
                     (folder / "episodes.jsonl").write_text("".join(lines))
                     np.savez_compressed(folder / "media.npz", *(data for _, data in arrays.values()))
                     for file in (*folder.iterdir(), folder):

@@ -18,7 +18,7 @@ from lightrft.commands.preflight import (
     validate_for_rewards,
 )
 from lightrft.config import Config
-from lightrft.data.check.report import ValidationReport, warn_of
+from lightrft.data.check.report import ValidationReport, warn_about_data
 from lightrft.data.check.validate import columns_of
 from lightrft.errors import UserError
 from lightrft.models.families.base import Family
@@ -121,7 +121,7 @@ def _report_data(sets: list[ValidationReport], config: Config, family: Family, r
             report["problems"].append({"row": position + 1, "file": table.name, "reason": reason})
         if validated.problems:
             warn(validated.listing())
-    warn_of(*sets)
+    warn_about_data(*sets)
     if len(sets[0].usable):
         first = sets[0].dataset.prompt(int(sets[0].usable[0]))
         with open_player(config, family) as player:

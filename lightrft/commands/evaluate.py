@@ -91,7 +91,8 @@ def _prepare(config: Config, by: list[str], rows: Rows | None, specs: RewardSpec
     weights = find_weights(config)
     config = config.model_copy(update={"model": weights.settings})
     family = open_family(config)
-    if config.rollout.url and distributed.run_on_rank0(lambda: is_locked(Path(config.output).expanduser())):
+    output = Path(config.output).expanduser()
+    if distributed.run_on_rank0(lambda: bool(config.rollout.url) and is_locked(output)):
         raise UserError(f"The run in {config.output} is using rollout.url's weights. Name another server, or none.")
     dataset = _open_dataset(config, family, rows)
     columns = columns_of(dataset)

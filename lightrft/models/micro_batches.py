@@ -8,7 +8,7 @@ def fed_tokens(completion: Completion) -> list[int]:
     return completion.token_ids[:-1]
 
 
-def size_of(group: Group) -> int:
+def count_tokens(group: Group) -> int:
     """Count the tokens that a group feeds the decoder, with its prompt once."""
     return len(group.prompt.token_ids) + sum(len(fed_tokens(completion)) for completion in group.completions)
 
@@ -18,8 +18,8 @@ def make_micro_batches(groups: list[Group], budget: int) -> list[list[Group]]:
     pieces = [piece for group in groups for piece in _split(group, budget)]
     micro_batches: list[list[Group]] = []
     room: list[int] = []
-    for piece in sorted(pieces, key=size_of, reverse=True):
-        size = size_of(piece)
+    for piece in sorted(pieces, key=count_tokens, reverse=True):
+        size = count_tokens(piece)
         target = next((index for index, free in enumerate(room) if size <= free), len(micro_batches))
         if target == len(micro_batches):
             micro_batches.append([])

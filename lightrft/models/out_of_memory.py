@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from lightrft.models.micro_batches import make_micro_batches, size_of
+from lightrft.models.micro_batches import count_tokens, make_micro_batches
 from lightrft.types import Group
 from lightrft.utils.console import warn
 
@@ -43,7 +43,9 @@ def retrying(attempt: Callable[[], T], shrink: Callable[[], str | None]) -> T:
 
 def smaller_micro_batch(groups: list[Group], budget: int) -> int | None:
     """Return a budget of half the largest micro-batch, or None if the longest sample alone is as large."""
-    largest = max((sum(map(size_of, micro_batch)) for micro_batch in make_micro_batches(groups, budget)), default=0)
+    largest = max(
+        (sum(map(count_tokens, micro_batch)) for micro_batch in make_micro_batches(groups, budget)), default=0
+    )
     samples = (Group(group.prompt, [completion]) for group in groups for completion in group.completions)
-    longest = max(map(size_of, samples), default=0)
+    longest = max(map(count_tokens, samples), default=0)
     return max(largest // 2, longest) if largest > longest else None

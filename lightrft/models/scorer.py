@@ -43,7 +43,7 @@ class Scorer(Network):
         return scorer
 
     @classmethod
-    def beside(cls, policy: Network, mapped: bool = False) -> "Scorer":
+    def from_policy(cls, policy: Network, mapped: bool = False) -> "Scorer":
         """Build a critic from `policy`. It copies the trainable weights and shares the frozen ones.
 
         It has separate modules, so nothing is switched between the two, which would corrupt a checkpointed backward.
@@ -70,7 +70,7 @@ class Scorer(Network):
         return F.linear(hidden.float(), self.scalar.weight.float(), self.scalar.bias.float())[:, 0].clone()
 
 
-def as_judged(family: Family, prompt: Prompt, reply: str) -> Completion:
+def reward_model_input(family: Family, prompt: Prompt, reply: str) -> Completion:
     """Tokenize a reply for a reward model, with one extra token so that the last value has seen its stop token."""
     return Completion([*family.reply_ids(prompt, reply), family.stop_ids[0]], text=reply)
 

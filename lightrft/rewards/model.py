@@ -11,7 +11,7 @@ from lightrft.errors import UserError
 from lightrft.models.families import load_family
 from lightrft.models.micro_batches import make_micro_batches
 from lightrft.models.out_of_memory import retrying, smaller_micro_batch
-from lightrft.models.scorer import HEAD_FILE, Scorer, as_judged, last_values
+from lightrft.models.scorer import HEAD_FILE, Scorer, last_values, reward_model_input
 from lightrft.rewards.base import Failure, Reward, Score
 from lightrft.types import Completion, Group, Prompt, completions_of
 
@@ -84,7 +84,7 @@ class _RewardModel:
 
     def _reply(self, prompt: Prompt, text: str) -> Completion | Failure:
         try:
-            reply = as_judged(self.family, prompt, text)
+            reply = reward_model_input(self.family, prompt, text)
         except UserError as error:
             return Failure(str(error))
         length, limit = len(prompt.token_ids) + len(reply.token_ids) - 1, self.family.context_length

@@ -23,7 +23,7 @@ from lightrft.models.source import weight_files
 from lightrft.runs.export_adapter import export_adapter, write_export_metadata
 from lightrft.utils import distributed
 from lightrft.utils.console import log
-from lightrft.utils.files import writing, written_aside
+from lightrft.utils.files import replacing_folder, writing
 
 _COPIED = ("generation_config.json", "spk_dict.pt", "LICENSE*", "NOTICE*")
 
@@ -69,7 +69,7 @@ def _updated_files(policy: Network) -> Iterator[tuple[str, dict[str, Tensor]]]:
 
 
 def _write_model(policy: Network, files: Iterator[tuple[str, dict[str, Tensor]]], out: Path) -> None:
-    with written_aside(out) as folder:
+    with replacing_folder(out) as folder:
         weight_map: dict[str, str] = {}
         size = 0
         for name, tensors in files:

@@ -18,7 +18,7 @@ from lightrft.models.shards import master_value
 from lightrft.models.source import EXPORT_FILE, source_name
 from lightrft.models.trainable import adapter_layers
 from lightrft.utils import distributed
-from lightrft.utils.files import writing, written_aside
+from lightrft.utils.files import replacing_folder, writing
 
 _CARD = """\
 ---
@@ -70,7 +70,10 @@ def export_adapter(policy: Network, out: Path) -> None:
     lora.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
 
     def write() -> None:
-        with writing(out, "`lightrft export --adapter` can write it from a checkpoint."), written_aside(out) as folder:
+        with (
+            writing(out, "`lightrft export --adapter` can write it from a checkpoint."),
+            replacing_folder(out) as folder,
+        ):
             save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
             if head:
                 save_file(head, folder / HEAD_FILE)

@@ -9,7 +9,7 @@ import torch
 from easydict import EasyDict
 
 from lightrft.data.dataset import Dataset
-from lightrft.models.micro_batches import make_micro_batches, size_of
+from lightrft.models.micro_batches import count_tokens, make_micro_batches
 from lightrft.types import Completion, Experience, Group, Prompt, completions_of
 from lightrft.utils import distributed
 
@@ -77,7 +77,7 @@ def even_out(sizes: list[int], owners: list[int], world_size: int) -> list[int]:
 
 def balance(groups: list[Group], dataset: Dataset) -> None:
     """Give each rank about as many of these groups' tokens. A rank decodes the media of a group that it takes over."""
-    sizes = [size_of(group) for group in groups]
+    sizes = [count_tokens(group) for group in groups]
     owners = even_out(sizes, [group.rank for group in groups], distributed.world_size())
     for group, owner in zip(groups, owners, strict=True):
         is_taken_over = owner == distributed.rank() and owner != group.rank

@@ -27,7 +27,7 @@ def load_learner(config: Config, family: Family, is_scorer: bool = False, has_cr
     check_sharding(config, family)
     load = Scorer.load if is_scorer else Policy
     policy = load(family, settings.seed, settings.gradient_checkpointing, settings.shards_weights)
-    critic = Scorer.beside(policy, settings.shards_weights) if has_critic else None
+    critic = Scorer.from_policy(policy, settings.shards_weights) if has_critic else None
     return Learner(policy, critic, make_optimizer({"": policy} | ({CRITIC: critic} if critic else {}), settings))
 
 

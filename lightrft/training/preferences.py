@@ -10,8 +10,8 @@ from torch import Tensor
 from lightrft.data.dataset import Dataset
 from lightrft.data.rows import closing_reply
 from lightrft.errors import UserError
-from lightrft.models.micro_batches import size_of
-from lightrft.models.scorer import as_judged, last_values
+from lightrft.models.micro_batches import count_tokens
+from lightrft.models.scorer import last_values, reward_model_input
 from lightrft.training.learner import Learner
 from lightrft.training.supervised import Objective
 from lightrft.types import Completion, Group, Prompt, completions_of
@@ -32,7 +32,7 @@ class PreferenceObjective(Objective):
             raise UserError("'chosen' should be one reply; only 'rejected' may list several")
         if chosen[0] in rejected:
             raise UserError(f"the reply {chosen[0]!r:.60} is both chosen and rejected")
-        replies = [as_judged(self.family, prompt, reply) for reply in chosen + rejected]
+        replies = [reward_model_input(self.family, prompt, reply) for reply in chosen + rejected]
         for index, reply in enumerate(replies):
             reply.rewards = {"chosen": float(index == 0)}  # for the log
         return replies
@@ -43,7 +43,7 @@ class PreferenceObjective(Objective):
 
     def min_micro_batch_tokens(self, groups: list[Group]) -> int:
         """A pair's loss needs both of its scores, so no group is split."""
-        return max(map(size_of, groups))
+        return max(map(count_tokens, groups))
 
     def sums(self, learner: Learner, micro_batch: list[Group]) -> dict[str, Tensor]:
         """The Bradley-Terry loss, accuracy and margin, summed over the micro-batch's pairs."""

@@ -38,7 +38,7 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def written_aside(folder: Path) -> Iterator[Path]:
+def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder that replaces `folder` when the block ends without an error."""
     folder = folder.resolve()
     scratch, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "replaced"))

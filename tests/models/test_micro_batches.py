@@ -6,7 +6,7 @@ import torch
 from helpers import random_group
 
 from lightrft.models.attention import MicroBatchLayout
-from lightrft.models.micro_batches import fed_tokens, lay_out, make_micro_batches, size_of
+from lightrft.models.micro_batches import count_tokens, fed_tokens, lay_out, make_micro_batches
 from lightrft.types import Completion, Group, completions_of
 
 
@@ -27,11 +27,11 @@ def test_micro_batches_hold_each_completion_once_within_the_budget(seed):
     for group in groups:
         of_group = [piece for piece in pieces if piece.prompt is group.prompt]
         assert sorted(map(id, completions_of(of_group))) == sorted(map(id, group.completions))
-        assert len(of_group) == 1 or size_of(group) > budget
+        assert len(of_group) == 1 or count_tokens(group) > budget
     for micro_batch in micro_batches:
         is_one_sample = len(micro_batch) == 1 and sum(bool(fed_tokens(c)) for c in micro_batch[0].completions) <= 1
-        assert sum(map(size_of, micro_batch)) <= budget or is_one_sample
-    assert sum(sum(map(size_of, micro_batch)) <= budget / 2 for micro_batch in micro_batches) <= 1
+        assert sum(map(count_tokens, micro_batch)) <= budget or is_one_sample
+    assert sum(sum(map(count_tokens, micro_batch)) <= budget / 2 for micro_batch in micro_batches) <= 1
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -92,7 +92,7 @@ def test_only_the_decoder_is_in_4_bits_and_the_critic_shares_it(audio_model):
     packed = {name: weight for name, weight in policy.model.named_parameters() if is_quantized(weight)}
     assert len(packed) == 2 * 7
     assert all("language_model.layers" in name and weight.dtype == torch.uint8 for name, weight in packed.items())
-    critic = Scorer.beside(policy).model
+    critic = Scorer.from_policy(policy).model
     assert all(critic.get_parameter(name) is weight for name, weight in packed.items())
     assert not Reference(policy).snapshot
 

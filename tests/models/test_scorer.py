@@ -51,7 +51,7 @@ def hf_states(oracle, group):
 def test_the_critic_equals_hf_and_its_gradient_survives_checkpointing_beside_the_policy(request, model, shares):
     folder, parts = request.getfixturevalue(model), ["language"] if model == "text_model" else EVERYTHING
     policy, twin = (make_policy(folder, True, lora={"rank": 2}, train=parts, share_prompts=shares) for _ in range(2))
-    critic = nudge(Scorer.beside(policy), 0.1)
+    critic = nudge(Scorer.from_policy(policy), 0.1)
     nudge(policy)
     twin.model.load_state_dict(critic.model.state_dict(), strict=False)
     random = np.random.default_rng(0)
@@ -71,7 +71,7 @@ def test_the_critic_equals_hf_and_its_gradient_survives_checkpointing_beside_the
 
 def test_the_critic_shares_what_is_frozen_and_depends_on_the_clip(audio_model):
     policy = make_policy(audio_model, lora={"rank": 2}, train=["projector", "language"])
-    critic, of_policy = nudge(Scorer.beside(policy)), {weight.data_ptr() for weight in policy.parameters()}
+    critic, of_policy = nudge(Scorer.from_policy(policy)), {weight.data_ptr() for weight in policy.parameters()}
     assert all((weight.data_ptr() in of_policy) != weight.requires_grad for weight in critic.parameters())
     prompts = prompts_for(policy.family, [{"prompt": "?", "audio": clip} for clip in (tone(4000), noise(4000))])
     first, second = critic([Group(prompt, [Completion([1])]) for prompt in prompts])

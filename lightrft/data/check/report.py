@@ -105,14 +105,14 @@ def accept(*reports: ValidationReport) -> None:
         mix = [(weight, len(rows)) for weight, rows in zip(dataset.weights, dataset.usable_by_source, strict=False)]
         dataset.fingerprint = hashlib.sha256(report.records["identity"].tobytes() + repr(mix).encode()).hexdigest()
         log(report.summary())
-    warn_of(*reports)
+    warn_about_data(*reports)
 
 
 def _can_skip(report: ValidationReport) -> bool:
     return report.dataset.settings.skip_bad_rows and len(report.usable) > 0
 
 
-def warn_of(*reports: ValidationReport) -> None:
+def warn_about_data(*reports: ValidationReport) -> None:
     """Warn of cropped clips, and of held-out rows that are in the training set, which is the first report's."""
     for report in reports:
         dataset, cropped = report.dataset, report.records["cropped"].sum()

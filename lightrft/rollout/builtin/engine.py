@@ -17,7 +17,7 @@ from lightrft.rollout.engine import Engine
 from lightrft.types import Completion, Group, Prompt
 
 _CPU_BUDGET_GB = 4.0
-MOST_ROWS = 512  # bounds a step's logits, which the budget does not count
+MAX_DECODE_ROWS = 512  # bounds a step's logits, which the budget does not count
 
 
 def kv_bytes_per_token(text_config: Any, dtype: torch.dtype) -> int:
@@ -33,7 +33,7 @@ def plan_decode_batches(requests: list[Request], new_tokens: int, budget: int) -
     """
     decode_batches: list[list[Request]] = []
     for request in sorted(requests, key=lambda request: len(request.prompt.token_ids), reverse=True):
-        max_samples = min((budget - len(request.prompt.token_ids)) // new_tokens, MOST_ROWS)
+        max_samples = min((budget - len(request.prompt.token_ids)) // new_tokens, MAX_DECODE_ROWS)
         for start in range(0, len(request.seeds), max_samples):
             piece = Request(request.prompt, request.seeds[start : start + max_samples])
             if decode_batches and start == 0 and _fits([*decode_batches[-1], piece], new_tokens, budget):
@@ -45,7 +45,7 @@ def plan_decode_batches(requests: list[Request], new_tokens: int, budget: int) -
 
 def _fits(decode_batch: list[Request], new_tokens: int, budget: int) -> bool:
     rows = sum(len(request.seeds) for request in decode_batch)
-    return rows <= MOST_ROWS and _cached_tokens(decode_batch, new_tokens) <= budget
+    return rows <= MAX_DECODE_ROWS and _cached_tokens(decode_batch, new_tokens) <= budget
 
 
 def _cached_tokens(decode_batch: list[Request], new_tokens: int) -> int:

@@ -7,7 +7,7 @@ from lightrft.config import Config
 from lightrft.config.rollout import Sampling
 from lightrft.models.attention import BLOCK_TOKENS
 from lightrft.models.logprobs import CHUNK_LOGITS
-from lightrft.rollout.builtin.engine import MOST_ROWS
+from lightrft.rollout.builtin.engine import MAX_DECODE_ROWS
 from lightrft.training.memory.device import GIB, Device
 from lightrft.training.memory.state import Parts, State
 from lightrft.training.memory.workload import Lengths, Workload
@@ -119,8 +119,10 @@ class Phases:
         room, group = max(kv_bytes / self.decoder.keys_and_values(self.size), rows.sample), sampling.samples
         if agent := self.config.agent:
             prompts, group = min(prompts * group, agent.side_by_side), 1
-        group = int(max(1, min(group, MOST_ROWS, (room - rows.shortest_prompt) // rows.completion)))
-        groups = int(max(1, min(prompts, MOST_ROWS // group, room // (rows.shortest_prompt + group * rows.completion))))
+        group = int(max(1, min(group, MAX_DECODE_ROWS, (room - rows.shortest_prompt) // rows.completion)))
+        groups = int(
+            max(1, min(prompts, MAX_DECODE_ROWS // group, room // (rows.shortest_prompt + group * rows.completion)))
+        )
         return groups, groups * group, min(room, groups * (rows.prompt + group * rows.completion))
 
     def _micro_batch(self, rows: Lengths, budget: int) -> tuple[float, float, float, bool]:
