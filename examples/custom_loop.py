@@ -1,32 +1,32 @@
-"""GRPO as a loop of your own, from LightRFT's parts. At a constant learning rate it trains as `lightrft train` does.
+"""GRPO as a loop of your own, from LightRFT's parts. docs/python.md says what `lightrft train` does beyond it.
 
-Usage: python custom_loop.py CONFIG WEIGHTS.safetensors [key=value ...]
+Usage: python custom_loop.py CONFIG [key=value ...]
 """
 
 import argparse
+import math
 from statistics import fmean
-
-import torch
-from safetensors.torch import save_file
 
 import lightrft
 
 
-def train(config: lightrft.Config) -> dict[str, torch.Tensor]:
-    """Run `train.steps` steps, and return the weights that trained."""
+def train(config: lightrft.Config) -> None:
+    """Train, and write the model into `config.output`."""
     policy = lightrft.load_policy(config)
     optimizer = lightrft.make_optimizer(policy, config)
     dataset = lightrft.PromptDataset(policy, config)
     score = lightrft.make_scorer(config)
     experience_maker = lightrft.ExperienceMaker(policy, optimizer, config)
     compute_loss = lightrft.make_loss(config)
+    steps = config.train.steps or math.ceil((config.train.epochs or 1) * len(dataset) / config.rollout.prompts)
 
-    for step in range(1, (config.train.steps or 1) + 1):
+    for step in range(1, steps + 1):
         prompts = dataset.for_step(step)
         groups = lightrft.generate(policy, prompts, config, step)
         score(groups)  # sets each completion's reward; change it here to shape it
+        updates = experience_maker.make(groups)
 
-        for micro_batches in experience_maker.make(groups):
+        for micro_batches in updates * config.algorithm.epochs:
             for micro_batch in micro_batches:
                 # Each prompt and its media (micro_batch.model_kwargs) run once for all of its completions.
                 logprobs, entropy = policy(micro_batch.groups, config.rollout.temperature)  # each [tokens]
@@ -35,19 +35,18 @@ def train(config: lightrft.Config) -> dict[str, torch.Tensor]:
                 optimizer.backward(loss)
             optimizer.step()
 
-        rewards = [completion.reward or 0.0 for group in groups for completion in group.completions]
-        print(f"step {step}  reward {fmean(rewards):.3f}")
-    return {name: weight.detach().cpu() for name, weight in policy.named_parameters() if weight.requires_grad}
+        rewards = [completion.reward for group in groups for completion in group.completions]
+        print(f"step {step}  reward {fmean(reward for reward in rewards if reward is not None):.3f}")
+    lightrft.save_policy(policy, config.output)
 
 
 def main() -> None:
-    """Train, and save the weights that changed."""
+    """Read the config, and train."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
-    parser.add_argument("weights", help="the file to write")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     args = parser.parse_args()
-    save_file(train(lightrft.Config.load(args.config, args.overrides)), args.weights)
+    train(lightrft.Config.load(args.config, args.overrides))
 
 
 if __name__ == "__main__":

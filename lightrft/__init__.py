@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         make_loss,
         make_optimizer,
         make_scorer,
+        save_policy,
     )
     from lightrft.data.sources.files import read_rows, write_rows
     from lightrft.types import Experience
@@ -42,6 +43,7 @@ __all__ = [
     "make_scorer",
     "read_rows",
     "reward_model",
+    "save_policy",
     "sft",
     "train",
     "write_rows",

@@ -3,6 +3,7 @@
 They run in one process, with the built-in engine and no critic.
 """
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,27 +20,50 @@ from lightrft.errors import UserError
 from lightrft.models.policy import Policy
 from lightrft.rewards.scoring import Rewards, RewardSpecs
 from lightrft.rollout import add_text, make_engine
+from lightrft.runs.export import export_results
 from lightrft.training import experience as training_experience
 from lightrft.training.batches import MicroBatch
 from lightrft.training.learner import Learner
 from lightrft.training.optimizer import Optimizer
 from lightrft.training.parallel.networks import trained_weights
 from lightrft.training.stopwatch import Stopwatch
-from lightrft.types import Experience, Group, Prompt
+from lightrft.types import Experience, Group, Prompt, completions_of
+from lightrft.utils.console import warn
+from lightrft.utils.files import require_unused
 
 
 def load_policy(config: Config) -> Policy:
     """Load `config.model` as a torch module. `policy(groups, temperature)` gives log-probs and entropies [tokens]."""
     config = revalidated(config)
+    algorithm, kl = Algorithm(config), config.algorithm.kl
     unsupported = {
         "rollout.engine": config.rollout.engine != "builtin",
-        "train.parallel": config.train.parallel != "none",
-        "agent": config.agent is not None,
-        "a critic": Algorithm(config).has_critic,
+        "several processes": config.train.parallel != "none" or int(os.environ.get("WORLD_SIZE", 1)) > 1,
+        "an agent": config.agent is not None,
+        "a critic": algorithm.has_critic,
     }
     if names := [name for name, is_set in unsupported.items() if is_set]:
-        raise UserError(f"A custom loop cannot use {names[0]}. Remove it from the config, or call lightrft.train.")
+        raise UserError(f"A custom loop cannot use {names[0]}. Call lightrft.train for that.")
+    left_to_the_loop = {
+        "algorithm.filter": algorithm.preset.filter != "all",
+        "algorithm.kl.target": kl.target,
+        "algorithm.kl.refresh_every": kl.refresh_every,
+        "algorithm.kl.stop_at": kl.stop_at,
+        "rollout.sync_every": config.rollout.sync_every > 1,
+        "train.warmup_steps": config.train.warmup_steps,
+        "train.schedule": config.train.schedule != "constant",
+    }
+    if names := [name for name, is_set in left_to_the_loop.items() if is_set]:
+        warn(f"The parts of a custom loop do not apply {', '.join(names)}. Only your own code can.")
     return Policy(open_family(config), config.train.seed, config.train.gradient_checkpointing)
+
+
+def save_policy(policy: Policy, folder: str | Path) -> None:
+    """Write `folder/model`, and with LoRA `folder/adapter`, as a run does at its end. Neither may exist yet."""
+    folder = Path(folder).expanduser()
+    for name in ("model", "adapter"):
+        require_unused(folder / name)
+    export_results(policy, folder)
 
 
 def make_optimizer(policy: Policy, config: Config) -> Optimizer:
@@ -80,11 +104,18 @@ def generate(policy: Policy, prompts: Sequence[Prompt], config: Config, step: in
 
 def make_scorer(config: Config, rewards: RewardSpecs | None = None) -> Callable[[list[Group]], None]:
     """A function that sets the `reward` and `rewards` of groups' completions. `rewards` is as for `train`."""
-    return Rewards(config.rewards if rewards is None else rewards, config).score
+    scorer = Rewards(config.rewards if rewards is None else rewards, config)
+
+    def score(groups: list[Group]) -> None:
+        for group in groups:
+            scorer.check_row(group.prompt)
+        scorer.score(groups)
+
+    return score
 
 
 class ExperienceMaker:
-    """Computes log-probs and advantages by `config.algorithm`. The KL reference is the policy as it is now."""
+    """Computes log-probs and advantages by `config.algorithm`. Make it before any update: it holds the reference."""
 
     def __init__(self, policy: Policy, optimizer: Optimizer, config: Config) -> None:
         self._config, self._device = config, policy.device
@@ -93,6 +124,8 @@ class ExperienceMaker:
 
     def make(self, groups: list[Group]) -> list[list[MicroBatch]]:
         """From scored groups, the micro-batches of each optimiser step: `groups`, `model_kwargs` and `experience`."""
+        if all(completion.reward is None for completion in completions_of(groups)):
+            raise UserError("No completion has a reward. Score the groups first, or fix the reward that failed.")
         batch = self._maker.make(groups, Stopwatch(self._device), first_needs_old=True)
         max_tokens = self._config.train.micro_batch_tokens
         return [minibatch.micro_batches(max_tokens, self._device) for minibatch in batch.minibatches]

@@ -10,11 +10,9 @@ import pytest
 import soundfile
 import torch
 import yaml
-from helpers import ROOT, audio_rows, make_policy, noise, read_log, small_config, varied
-from safetensors.torch import load_file
+from helpers import ROOT, audio_rows, noise, read_log, read_weights, small_config, varied
 
 import lightrft
-from lightrft.runs.weights import load_checkpoint
 
 VARIED = f"rewards.{ROOT}/tests/helpers.py:varied=1"
 
@@ -36,7 +34,7 @@ def clips(tmp_path):
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["model.train=projector,language"],
+        ["model.train=projector,language", "algorithm.epochs=2"],
         ["model.lora.rank=2", "model.dtype=bfloat16", "algorithm.minibatches=2", "train.micro_batch_tokens=60"],
     ],
 )
@@ -48,14 +46,15 @@ def test_the_custom_loop_trains_the_weights_that_train_does(audio_model, clips, 
     config = small_config(
         audio_model, tmp_path / "run", f"data.train={rows}", VARIED, "algorithm.kl.coef=0.1", *overrides
     )
-    run_example("custom_loop.py", config, tmp_path, monkeypatch, tmp_path / "weights.safetensors")
-
-    policy = make_policy(**config.model.model_dump(exclude={"path"}), folder=audio_model)
-    start = {name: weight.clone() for name, weight in policy.named_parameters() if weight.requires_grad}
-    load_checkpoint(policy, lightrft.train(config) / "checkpoints" / "step-000002")
-    trained = {name: policy.get_parameter(name).detach() for name in start}
-    torch.testing.assert_close(load_file(tmp_path / "weights.safetensors"), trained, atol=0, rtol=0)
-    assert not any(start[name].equal(trained[name]) for name in start if name.endswith("weight"))
+    run_example("custom_loop.py", config, tmp_path, monkeypatch, f"output={tmp_path / 'custom'}")
+    run, start = lightrft.train(config), read_weights(audio_model)
+    for export in ("model", "adapter"):
+        torch.testing.assert_close(
+            read_weights(tmp_path / "custom" / export), read_weights(run / export), atol=0, rtol=0
+        )
+    assert (
+        sum(not weight.equal(start[name].to(weight.dtype)) for name, weight in read_weights(run / "model").items()) > 10
+    )
 
 
 def test_a_micro_batch_carries_model_kwargs_and_a_full_experience(audio_model):
@@ -63,6 +62,8 @@ def test_a_micro_batch_carries_model_kwargs_and_a_full_experience(audio_model):
     policy = lightrft.load_policy(config)
     maker = lightrft.ExperienceMaker(policy, lightrft.make_optimizer(policy, config), config)
     groups = lightrft.generate(policy, list(lightrft.PromptDataset(policy, config, audio_rows(2))), config, step=1)
+    with pytest.raises(lightrft.UserError, match="Score the groups first"):
+        maker.make(groups)
     lightrft.make_scorer(config, [varied])(groups)
     [[micro_batch]] = maker.make(groups)
     assert [set(kwargs) for kwargs in micro_batch.model_kwargs] == [{"audio_values", "feature_attention_mask"}] * 2
@@ -81,6 +82,11 @@ def test_a_micro_batch_carries_model_kwargs_and_a_full_experience(audio_model):
 def test_a_custom_loop_refuses_what_it_would_ignore(audio_model, override):
     with pytest.raises(lightrft.UserError, match="A custom loop cannot use"):
         lightrft.load_policy(small_config(audio_model, "unused", override))
+
+
+def test_a_custom_loop_is_told_which_keys_are_left_to_it(audio_model, capsys):
+    lightrft.load_policy(small_config(audio_model, "unused", "algorithm.name=dapo", "train.warmup_steps=1"))
+    assert "do not apply algorithm.filter, train.warmup_steps" in capsys.readouterr().err
 
 
 def test_the_custom_dataset_trains(audio_model, clips, tmp_path, monkeypatch):
