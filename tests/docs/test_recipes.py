@@ -1,6 +1,8 @@
 """Every shipped config and launcher, for a step on a tiny model. A new one is picked up by its place."""
 
+import json
 import re
+import shlex
 import sys
 
 import pytest
@@ -10,7 +12,7 @@ from helpers import ROOT, noise, read_log, run_command, run_script
 from media import picture, video
 
 from lightrft import Config
-from lightrft.data.sources.files import write_rows
+from lightrft.data.sources.files import read_rows, write_rows
 
 CONFIGS = sorted((ROOT / "configs").rglob("*.yaml"))
 LAUNCHERS = sorted((ROOT / "examples").rglob("run_*.sh"))
@@ -22,7 +24,7 @@ STAND_INS = {
     "Qwen2.5-Omni": "omni",
     "Qwen2.5-VL": "qwen_vl",
     "Qwen3-VL": "qwen3_vl",
-    "SmolVLM": "smolvlm",
+    "SmolVLM": "real_smolvlm",
     "Qwen2.5-1.5B": "text_model",
     "Distill-Qwen": "text_model",
     "SmolLM2": "text_model",
@@ -32,12 +34,14 @@ SMALL = ["train.steps=1", "train.epochs=null", "rollout.prompts=2", "rollout.max
 
 @pytest.mark.parametrize(
     "path",
-    [own for own in CONFIGS if not ((c := Config.load(own)).reward_settings.model or c.agent)],
+    [path for path in CONFIGS if not Config.load(path).reward_settings.model and not Config.load(path).agent],
     ids=lambda path: path.stem,
 )
 def test_a_shipped_config_trains_a_step(path, request, tmp_path):
     config = Config.load(path)
     stand_in = next(name for part, name in STAND_INS.items() if part in config.model.path)
+    if stand_in in ("omni", "qwen_vl", "qwen3_vl"):  # the configs' token and pixel limits are for the real processors
+        request.getfixturevalue("test_data")
     model = request.getfixturevalue(stand_in)
     soundfile.write(tmp_path / "clip.wav", noise(4000)["array"], 16_000)
     picture(60, 80).save(tmp_path / "picture.png")
@@ -64,12 +68,45 @@ def test_a_shipped_config_trains_a_step(path, request, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "script", [own for own in LAUNCHERS if "OUT=" not in own.read_text()], ids=lambda path: path.stem
+    "script", [path for path in LAUNCHERS if "OUT=" not in path.read_text()], ids=lambda path: path.stem
 )
 def test_a_launcher_finds_its_config_and_passes_overrides_on(script, tmp_path):
     done = run_script(script, "train.stepz=1", cwd=tmp_path, GPUS=1)
     assert done.returncode == (1 if "8gpu" in script.name else 2)  # torchrun has a code of its own
     assert "Unknown config key 'train.stepz'" in done.stderr
+
+
+def test_the_readmes_three_commands_train_r1_aqa_and_score_every_row_of_mmau(audio_model, tmp_path):
+    (tmp_path / "Qwen").mkdir()
+    (tmp_path / "Qwen" / "Qwen2-Audio-7B-Instruct").symlink_to(audio_model)
+    for folder in ("avqa-clips", "test-mini-audios"):
+        (tmp_path / folder).mkdir()
+    avqa, mmau = [], []
+    for number, seconds in enumerate((1, 35)):  # the second is too long for the model, and for the training config
+        soundfile.write(tmp_path / "avqa-clips" / f"video_{number}.wav", noise(4000, number)["array"], 16_000)
+        question = {"question_text": "What is in the video?", "multi_choice": ["cat", "dog"], "answer": number}
+        avqa.append(question | {"video_name": f"video_{number:06}"})
+        clip = f"./test-mini-audios/{number}.wav"
+        soundfile.write(tmp_path / clip, noise(seconds * 16_000)["array"], 16_000)
+        mmau.append(
+            {"audio_id": clip, "question": "Who?", "choices": ["Man", "Bird"], "answer": "Man", "task": "sound"}
+        )
+    (tmp_path / "train_qa.json").write_text(json.dumps(avqa))
+    (tmp_path / "mmau-test-mini.json").write_text(json.dumps(mmau))
+
+    block = re.search(r"(?s)## R1-AQA.*?```sh\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    prepare, train, score = (shlex.split(line, comments=True) for line in block.splitlines())
+    for script, *arguments in (
+        [sys.executable, ROOT / prepare[1], *prepare[2:]],
+        [ROOT / train[0], *train[1:], *SMALL],
+        [ROOT / score[0], *score[1:], "eval.max_new_tokens=3"],
+    ):
+        done = run_script(script, *arguments, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+    assert re.search(r"1 clips? of .* cropped to 30 s", done.stderr)
+    assert re.search(r"MMAU +\d +2 ", done.stdout)
+    [predictions] = (tmp_path / "runs" / "r1-aqa").glob("evaluations/*/predictions.json")
+    assert [row["audio_id"] for row in read_rows(predictions)] == [row["audio_id"] for row in mmau]
 
 
 def test_the_spoken_digits_launcher(test_data, text_model, tmp_path):
@@ -96,6 +133,8 @@ def test_the_three_stage_launcher(test_data, text_model, tmp_path):
 
 @pytest.mark.parametrize("workload", ["long-tail", "omni"])
 def test_the_benchmark_runs(workload, request, tmp_path):
+    if workload == "omni":  # its clips and lengths are for the real processor
+        request.getfixturevalue("test_data")
     model = request.getfixturevalue("omni") if workload == "omni" else "tiny"
     small = f"model.path={model}", "rollout.prompts=1", "rollout.samples=2", "rollout.max_new_tokens=8"
     options = workload, *small, "--steps", 2, "--micro-batches", 2

@@ -24,7 +24,7 @@ from lightrft.rewards.scoring import Rewards
 PAGES = [
     ROOT / "README.md",
     ROOT / "CONTRIBUTING.md",
-    ROOT / "examples/text/README.md",
+    *sorted(ROOT.glob("examples/*/README.md")),
     *sorted(ROOT.glob("docs/*.md")),
 ]
 MODEL = "Qwen/Qwen2-Audio-7B-Instruct"
@@ -34,11 +34,11 @@ NOT_RUN = re.compile(r"CONFIG|rollout\.engine|torchrun")
 
 
 def blocks(page, *languages):
-    found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
+    fenced = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
     # Two steps stand for a run of any length.
     return [
-        re.sub(r"(steps[:=] ?)\d+", r"\g<1>2", own).replace("000500", "000002")
-        for kind, own in found
+        re.sub(r"(steps[:=] ?)\d+", r"\g<1>2", code).replace("000500", "000002")
+        for kind, code in fenced
         if kind in languages
     ]
 
@@ -46,7 +46,8 @@ def blocks(page, *languages):
 def commands(page):
     for line in "".join(blocks(page, "sh", "bash")).replace("\\\n", "").splitlines():
         words = shlex.split(re.sub(r" \[[^\]]*\]", "", line), comments=True)
-        if words := [word for word in words if not re.match("[A-Z_]+=", word)]:
+        words = [word for word in words if not re.match("[A-Z_]+=", word)]
+        if words:
             yield words
 
 
@@ -63,10 +64,12 @@ def _folder(audio_model, tmp_path_factory):
             (folder / f"{name}.csv").write_text("\n".join([header, *rows]))
         for number in range(1, 5):
             soundfile.write(f"clips/{number}.wav", noise(4000, number)["array"], 16_000)
-        (folder / "config.yaml").write_text(blocks(PAGES[0], "yaml")[0] + SMALL)
+        gpu_config, cpu_config = blocks(PAGES[0], "yaml")
+        (folder / "config.yaml").write_text(gpu_config + SMALL)
+        (folder / "small.yaml").write_text(cpu_config)
         tiny.write_whisper(folder / "openai/whisper-tiny")
         tiny.write_text_model(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
-        for words in (own for own in commands(PAGES[0]) if own[0] == "lightrft"):
+        for words in (words for words in commands(PAGES[0]) if words[0] == "lightrft"):
             assert run_command(*words[1:]) == 0, words
         question = {"prompt": "Which?", "choices": ["dog", "cat"], "answer": "dog", "task": "sound"}
         write_rows(folder / "test-mini.jsonl", [question | {"audio": f"clips/{number}.wav"} for number in (3, 4)])
@@ -82,24 +85,26 @@ def folder(_folder, monkeypatch):
     return _folder
 
 
-def test_the_readmes_commands_end_in_a_model_that_stock_transformers_loads(folder):
+def test_the_readmes_commands_end_in_a_model_that_transformers_loads(folder):
     import transformers
 
     _, report = transformers.Qwen2AudioForConditionalGeneration.from_pretrained("my-model", output_loading_info=True)
     assert not any(report.values())
     assert transformers.AutoProcessor.from_pretrained("my-model").chat_template
     assert glob.glob("runs/animals/evaluations/*/results.json")
+    assert (folder / "runs/animals/adapter/adapter_config.json").is_file()
+    assert "eval/accuracy" in read_log("runs/small")[-1]
 
 
 def test_the_chinese_readme_has_the_same_code_links_and_figures():
-    def facts(text):
-        code = [re.sub(" *# .*", "", own) for own in re.findall(r"(?s)```.*?```", text)]
-        return code, re.findall(r"\]\((?!README)(.*?)\)", text), sorted(re.findall(r"\d+\.\d+|\d+%", text))
+    def shared_parts(text):
+        code = [re.sub(" *# .*", "", block) for block in re.findall(r"(?s)```.*?```", text)]
+        return code, re.findall(r"\]\((?!README|#)(.*?)\)", text), sorted(re.findall(r"\d+\.\d+|\d+%", text))
 
-    assert facts((ROOT / "README_zh.md").read_text()) == facts((ROOT / "README.md").read_text())
+    assert shared_parts((ROOT / "README_zh.md").read_text()) == shared_parts((ROOT / "README.md").read_text())
 
 
-@pytest.mark.parametrize("page", [own for own in PAGES if blocks(own, "sh", "bash")], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh", "bash")], ids=lambda page: page.stem)
 def test_a_pages_commands(page, folder, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     for words in commands(page):
@@ -137,7 +142,7 @@ def parsed_by_script(script, *arguments):
     return parsed
 
 
-@pytest.mark.parametrize("page", [own for own in PAGES if blocks(own, "yaml")], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.stem)
 def test_a_pages_configs_are_valid(page):
     for block in blocks(page, "yaml"):
         Config.load({"model": {"path": MODEL}} | yaml.safe_load(block))
@@ -166,7 +171,7 @@ def test_the_rewards_of_the_docs():
     exec("".join(blocks(ROOT / "docs/rewards.md", "python")), names)
     group = group_of(["dog", "a cat"], answer="dog", budget=10)
     Rewards([names["brevity"], names["correct"]], Config.load({"model": {"path": MODEL}})).score([group])
-    assert [own.reward for own in group.completions] == [0.7, -0.5]
+    assert [completion.reward for completion in group.completions] == [0.7, -0.5]
 
 
 def test_the_agent_of_the_docs(text_model, tmp_path, monkeypatch):
@@ -177,4 +182,4 @@ def test_the_agent_of_the_docs(text_model, tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_text(blocks(page, "yaml")[0] + SMALL.split("eval")[0])
     settings = f"model.path={text_model}", "agent.curriculum.proposer=curriculum.py:nearby", "agent.side_by_side=2"
     assert run_command("train", "config.yaml", *settings) == 0
-    assert [(own["lost_episodes"], own["accepted_tasks"] > 0) for own in read_log("runs/default")] == [(0, True)] * 2
+    assert [(line["lost_episodes"], line["accepted_tasks"] > 0) for line in read_log("runs/default")] == [(0, True)] * 2
