@@ -5,6 +5,7 @@ They run in one process, with the built-in engine and no critic.
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
