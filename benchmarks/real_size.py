@@ -60,6 +60,7 @@ def launch(overrides: list[str], run: Path) -> dict[str, float]:
 
 def load_with_peft(model: Path, run: Path) -> str:
     """Require that unmodified PEFT ends up with every tensor of the checkpoint, and that training moved them."""
+    transformers.utils.logging.disable_progress_bar()
     base = transformers.Qwen2AudioForConditionalGeneration.from_pretrained(model, dtype=torch.bfloat16)
     loaded = peft.PeftModel.from_pretrained(base, run / "adapter")
     theirs = {name: weight for name, weight in loaded.named_parameters() if ".lora_" in name}
