@@ -16,6 +16,11 @@ IMPLEMENTATION = "lightrft_shared"
 BLOCK_TOKENS = 512
 
 
+def head_size(text_config: Any) -> int:
+    """Return the width of one attention head of a decoder."""
+    return int(getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads)
+
+
 class Layout(Protocol):
     """How the tokens of one forward pass attend to each other: a micro-batch, a prefill or a decode step."""
 

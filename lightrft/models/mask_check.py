@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lightrft.errors import RunError
-from lightrft.models.attention import MicroBatchLayout
+from lightrft.models.attention import MicroBatchLayout, head_size
 
 _GROUPS = [(3, [2, 3]), (2, [4])]  # each prompt's length and its completions': one block of several, and one alone
 _TOLERANCE = 0.03  # rounding gives under 0.01, and one wrong key over 0.1
@@ -27,7 +27,7 @@ def check_attention_mask(text_config: Any, device: torch.device, dtype: torch.dt
             visible += [[*prompt, *range(start, start + count + 1)] for count in range(length)]
 
     # The model's head size, so that torch chooses the kernels that it will choose in training.
-    size = getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
+    size = head_size(text_config)
     values = torch.randn(len(visible), size, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
     expected = torch.stack([values[keys].float().mean(0) for keys in visible])  # equal keys give equal weights
     values = values.to(device)[None, None]

@@ -8,6 +8,7 @@ import torch
 
 from lightrft.config.rollout import Sampling
 from lightrft.errors import UserError
+from lightrft.models.attention import head_size
 from lightrft.models.out_of_memory import retrying
 from lightrft.models.policy import Policy
 from lightrft.rollout.builtin.decode_batch import DecodeBatch, Request
@@ -22,7 +23,7 @@ MAX_DECODE_ROWS = 512  # bounds a step's logits, which the budget does not count
 
 def kv_bytes_per_token(text_config: Any, dtype: torch.dtype) -> int:
     """Return the bytes that one token takes in the KV cache."""
-    size = getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
+    size = head_size(text_config)
     return int(2 * text_config.num_hidden_layers * text_config.num_key_value_heads * size * dtype.itemsize)
 
 

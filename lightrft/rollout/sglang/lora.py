@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightrft.models.attention import head_size
 from lightrft.models.families.base import Family
 from lightrft.rollout.adapter import tensor_name
 
@@ -29,8 +30,8 @@ def adaptable_layers(layers: list[str], rank: int, server_info: dict[str, Any]) 
 
 def with_fused_siblings(tensors: dict[str, Tensor], text_config: Any) -> dict[str, Tensor]:
     """Add zero adapters where needed: SGLang fuses q, k and v, and gate and up, and adapts all of them or none."""
-    hidden, heads = text_config.hidden_size, text_config.num_attention_heads
-    head_dim = getattr(text_config, "head_dim", None) or hidden // heads
+    heads = text_config.num_attention_heads
+    head_dim = head_size(text_config)
     kv_width = text_config.num_key_value_heads * head_dim
     attention = {"q_proj": heads * head_dim, "k_proj": kv_width, "v_proj": kv_width}
     mlp = dict.fromkeys(("gate_proj", "up_proj"), text_config.intermediate_size)
