@@ -2,8 +2,9 @@
 
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +17,13 @@ from lightrft.models.prefill_cache import Prefill, has_text_completions, hidden_
 from lightrft.types import Completion, Group, Prompt, completions_of
 
 
+class _Slot(NamedTuple):
+    """The tokens that are valid at one position of a frame of speech."""
+
+    ids: slice  # from the first of them to the last
+    suppressed: Tensor  # the others in between, counted from the first
+
+
 class Policy(Network):
     """The model being trained: a Hugging Face model with its LM head, and the token ids that it may never sample."""
 
@@ -26,6 +34,7 @@ class Policy(Network):
         self.begin_suppress_tokens = self._tensor(family.suppress_tokens + family.begin_suppress_tokens)
         by_slot = family.suppress_by_slot
         self.suppress_by_slot = None if by_slot is None else torch.tensor(by_slot, device=self.device)
+        self.slots = [self._slot(mask) for mask in _slot_masks(family)]
         # A step's prompts as the present weights compute them, for the sampler and then for the update.
         self.kept_prefills: dict[Prompt, Prefill] = {}
 
@@ -80,8 +89,8 @@ class Policy(Network):
         """Call `score_tokens`, and again for each completion's first action if more is suppressed there."""
         if self.family.scores_suppressed:
             return score_tokens(head, hidden, rows, ids, suppressed=self._tensor([]), **options)
-        if self.suppress_by_slot is not None:
-            return _score_by_slot(self.suppress_by_slot, head, hidden, rows, ids, completions, options)
+        if self.slots:
+            return self._score_by_slot(head, hidden, rows, ids, completions, options)
         scores = score_tokens(head, hidden, rows, ids, suppressed=self.suppress_tokens, **options)
         if not self.family.begin_suppress_tokens:
             return scores
@@ -89,26 +98,38 @@ class Policy(Network):
         first = score_tokens(head, hidden, rows[starts], ids[starts], suppressed=self.begin_suppress_tokens, **options)
         return LogprobOutput(*(whole.index_copy(0, starts, part) for whole, part in zip(scores, first, strict=True)))
 
+    def _slot(self, is_suppressed: np.ndarray) -> _Slot:
+        valid = np.flatnonzero(~is_suppressed).tolist()
+        ids = slice(valid[0], valid[-1] + 1)
+        return _Slot(ids, self._tensor(np.flatnonzero(is_suppressed[ids]).tolist()))
 
-def _score_by_slot(
-    masks: Tensor,
-    head: nn.Module,
-    hidden: Tensor,
-    rows: Tensor,
-    ids: Tensor,
-    completions: list[Completion],
-    options: dict[str, Any],
-) -> LogprobOutput:
-    """Score the actions at each slot of a frame, without the tokens that its row of `masks` suppresses."""
-    slots = torch.cat([torch.arange(completion.action_count) for completion in completions]) % len(masks)
-    order = slots.argsort(stable=True).to(ids.device)
-    # All slots together may keep no more logits for the backward pass than one chunk has.
-    options = options | {"vocabulary": options["vocabulary"] * len(masks)}
-    scores = [
-        score_tokens(head, hidden, rows[own], ids[own], suppressed=mask.nonzero()[:, 0], **options)
-        for own, mask in zip(order.split(slots.bincount().tolist()), masks, strict=False)
-    ]
-    return LogprobOutput(*(torch.cat(column)[order.argsort()] for column in zip(*scores, strict=True)))
+    def _score_by_slot(
+        self,
+        head: nn.Module,
+        hidden: Tensor,
+        rows: Tensor,
+        ids: Tensor,
+        completions: list[Completion],
+        options: dict[str, Any],
+    ) -> LogprobOutput:
+        """Score the actions at each slot of a frame, and compute only the logits of that slot's tokens."""
+        slots = torch.cat([torch.arange(completion.action_count) for completion in completions]) % len(self.slots)
+        order, scores = slots.argsort(stable=True).to(ids.device), []
+        for own, slot in zip(order.split(slots.bincount().tolist()), self.slots, strict=False):
+            slot_head = LogitsHead(self.family, self.head, slot.ids) if self.shares_prompts else head
+            inputs = hidden if self.shares_prompts else hidden[:, slot.ids]  # the fallback has all logits already
+            # All slots together may keep no more logits for the backward pass than one chunk has.
+            options["vocabulary"] = (slot.ids.stop - slot.ids.start) * len(self.slots)
+            tokens = (ids[own] - slot.ids.start).clamp(min=0)  # a micro-batch that only pads a rank's has the id 0
+            scores.append(score_tokens(slot_head, inputs, rows[own], tokens, suppressed=slot.suppressed, **options))
+        return LogprobOutput(*(torch.cat(column)[order.argsort()] for column in zip(*scores, strict=True)))
+
+
+def _slot_masks(family: Family) -> list[np.ndarray]:
+    """For each slot of a frame, the tokens [vocabulary] that it suppresses. A model that writes text has no slots."""
+    if family.suppress_by_slot is not None:
+        return list(family.suppress_by_slot)
+    return [np.isin(np.arange(family.text_config.vocab_size), family.suppress_tokens)] if family.speaks else []
 
 
 def _score_all_tokens(head: nn.Module, hidden: Tensor, rows: Tensor, *_: Any, **__: Any) -> LogprobOutput:

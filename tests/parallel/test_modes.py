@@ -10,6 +10,7 @@ import pytest
 import stand_ins
 import tiny
 import tiny_newer
+import tiny_speech
 import torch
 from helpers import ROOT, TORCHRUN, audio_rows, read_log, read_weights, small_config, varied
 from safetensors.torch import load_file
@@ -24,7 +25,7 @@ from lightrft.training.batches import balance_tokens
 @pytest.fixture(scope="module")
 def models(audio_model, tmp_path_factory):
     writers = {"omni": stand_ins.write_omni, "whisper": lambda folder: tiny.write_whisper(folder, timestamps=True)}
-    writers["gemma4"] = tiny_newer.write_gemma4
+    writers["gemma4"], writers["speech"] = tiny_newer.write_gemma4, tiny_speech.write_composed
     writers["qwen3_5"] = lambda folder: tiny_newer.write_qwen3_5(
         folder, stand_ins.write_qwen3_vl(tmp_path_factory.mktemp("vl"))
     )

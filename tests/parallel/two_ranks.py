@@ -58,6 +58,7 @@ CASES = {
     "gemma4": ADAPTED,
     "experts": [LORA, PPO, "model.freeze_router=false", "train.gradient_checkpointing=true"],
     "qwen3_5": [],
+    "speech": ["rollout={prompts: 3, max_new_tokens: 30}", "train.micro_batch_tokens=40"],
     "whisper": ["model.train=encoder,language", "rollout.prompts=3", "train.micro_batch_tokens=20"],
 }
 SUPERVISED = {"sft": lightrft.sft, "reward-model": lightrft.reward_model, "dpo": lightrft.dpo}
@@ -80,6 +81,7 @@ def cases_of(mode):
         "gemma4",
         "qwen3_5",
         "experts",
+        "speech",
     )  # ranks could make different calls
     if mode == "zero2":
         return [case for case in CASES if not case.startswith(in_lockstep) or case == "fallback, adapters"]
@@ -115,7 +117,7 @@ def run(models, out, case, *overrides):
         model, rows = models["gpt2"], [TEXT | {"prompt": "Long " * count} for count in (1, 2, 12)]
     elif case == "gemma4":
         model = models[case]
-    elif case == "experts":
+    elif case in ("experts", "speech"):
         model, rows = models[case], [TEXT, TEXT | {"prompt": "Long " * 12}]
     elif case == "qwen3_5":
         model, rows = models[case], [TEXT, TEXT | {"image": picture(56, 56)}]

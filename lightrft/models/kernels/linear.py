@@ -60,13 +60,24 @@ class FastLinear(nn.Linear):
                 return output.view(*input.shape[:-1], self.out_features)
             if self.kernel == "onednn" and len(rows):
                 return onednn_linear(rows, weight, bias).view(*input.shape[:-1], self.out_features)
-        if self.kernel == "upcast":
-            output = _UpcastProduct.apply(input.reshape(-1, self.in_features), weight, bias)
-            return output.view(*input.shape[:-1], self.out_features)
-        if self.kernel == "onednn" and input.numel():  # oneDNN refuses an empty matrix
-            output = _OneDnnProduct.apply(input, weight, bias)
-            return output
-        return F.linear(input, weight, bias)
+        return _differentiable_linear(input, weight, bias, self.kernel)
+
+
+def some_outputs(layer: nn.Linear, input: Tensor, features: slice) -> Tensor:
+    """Compute `layer(input)[..., features]`, at the cost of those features alone."""
+    bias = None if layer.bias is None else layer.bias[features]
+    kernel = layer.kernel if isinstance(layer, FastLinear) else "torch"
+    return _differentiable_linear(input, layer.weight[features], bias, kernel)
+
+
+def _differentiable_linear(input: Tensor, weight: Tensor, bias: Tensor | None, kernel: Kernel) -> Tensor:
+    if kernel == "upcast":
+        output: Tensor = _UpcastProduct.apply(input.reshape(-1, weight.shape[1]), weight, bias)
+        return output.view(*input.shape[:-1], len(weight))
+    if kernel == "onednn" and input.numel():  # oneDNN refuses an empty matrix
+        output = _OneDnnProduct.apply(input, weight, bias)
+        return output
+    return F.linear(input, weight, bias)
 
 
 def choose_kernel(layer: nn.Linear, runtime: Runtime) -> Kernel:
