@@ -190,6 +190,7 @@ class Completion:
     answer: str | None = None  # what a built-in reward read from the text; None if it found no answer
     errors: dict[str, str] = field(default_factory=dict)  # by name, why a reward failed
     weights: dict[str, float] = field(default_factory=dict)  # by name, of the rewards that make up `reward`
+    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)  # of the rewards, for a model that speaks
     failures: list[str] = field(default_factory=list)  # the rewards that this reply made fail. An outage is not one
     data_source: str = ""  # its prompt's, once it is scored
     segments: list[TimedText] | None = None  # of a transcript that was decoded with time stamps

@@ -30,6 +30,8 @@ def check_speaking(command: str, config: Config, family: Family, rewards: Reward
     }
     if name := next((name for name, is_set in unsupported.items() if is_set), None):
         raise UserError(f"{path} speaks, and such a model does not support {name}.")
+    if command == "train" and config.algorithm.mask_truncated:
+        raise UserError(f"{path} speaks, and with algorithm.mask_truncated, never stopping would cost it nothing.")
     if others := built_in - _REWARDS:
         raise UserError(f"The reward '{min(others)}' reads text, and {path} speaks. Use intelligibility or voice.")
     settings, data, sampling = config.reward_settings.intelligibility, config.data, config.eval

@@ -9,6 +9,7 @@ from lightrft.types import Completion
 Scored = Mapping[str, Any]  # a completion's `rewards`, `reward` and `failures`: its `vars`, or its stored record
 Ranges = dict[str, tuple[float, float]]  # the lowest and highest value, by a reward's name
 Weights = Mapping[str, float]  # by a reward's name
+_SPEECH_MARGIN = 0.1  # of a reward's range, by which a failed clip is below it
 
 
 class FailureValues:
@@ -18,6 +19,7 @@ class FailureValues:
         """`weights` are by data source, with "" for all others. `bounds` are the ranges that are known beforehand."""
         self.weights, self.bounds = weights, bounds or {}
         self.ranges: Ranges = {}
+        self.is_speech = False
 
     def _sum_of(self, data_source: str) -> tuple[str, Weights]:
         """The name that a source's weighted sum has among the ranges, and its weights."""
@@ -28,6 +30,7 @@ class FailureValues:
     def observe(self, completions: Iterable[Scored]) -> Self:
         """Widen the ranges to hold these completions' values."""
         for scored in completions:
+            self.is_speech |= bool(scored.get("speech"))
             total, _ = self._sum_of(scored.get("data_source", ""))
             for name, value in (scored["rewards"] | {total: scored["reward"]}).items():
                 if value is not None:
@@ -41,10 +44,14 @@ class FailureValues:
         sign = -1.0 if weights.get(name.partition("/")[0], 0) < 0 else 1.0
         low, high = sorted(sign * end for end in self.bounds.get(name) or self.ranges.get(name, (0.0, 0.0)))
         if name in self.bounds:
-            return sign * low
-        if low < 0:
-            return sign * 2 * low
-        return 0.0 if high > 0 else -sign  # where all values are 0, that may be a penalty's best
+            worst = low
+        elif low < 0:
+            worst = 2 * low
+        else:
+            worst = 0.0 if high > 0 else -1.0  # where all values are 0, that may be a penalty's best
+        if self.is_speech:  # silence is easier than speech, so it must not even tie with the worst clip
+            worst = min(worst, low - _SPEECH_MARGIN * (high - low))
+        return sign * worst or 0.0
 
     def total(self, data_source: str = "") -> float | None:
         """A failed completion's reward: the worst of every term. None while nothing tells what a valid reply gets."""
@@ -77,7 +84,9 @@ def has_failed(completion: Completion) -> bool:
 def failure_values_of(completions: list[Completion]) -> FailureValues:
     """The failure values of one training batch. No earlier batch or evaluation bears on them."""
     weights = {completion.data_source: completion.weights for completion in completions if completion.weights}
-    return FailureValues(weights).observe(map(vars, completions))
+    # A batch without a valid reward has nothing to rank its failures below, and so does not train.
+    bounds = next((completion.bounds for completion in completions if completion.reward is not None), None)
+    return FailureValues(weights, bounds).observe(map(vars, completions))
 
 
 def training_rewards(completions: list[Completion]) -> dict[Completion, float]:

@@ -61,10 +61,12 @@ class RewardManager:
         self.sets = self._find_sets(pairs, config)  # by data source, with "" for all others
         self.functions = list(dict.fromkeys(reward for rewards in self.sets.values() for reward in rewards.weights))
         self.recognizer = next((reward.recognizer for reward in self.functions if reward.recognizer), None)
+        self.bounds = {reward.name: reward.bounds for reward in self.functions if reward.bounds}
         self.has_label_free = any(rewards.is_label_free for rewards in self.sets.values())
         self.has_weights = any(rewards.paid for rewards in self.sets.values())  # else a teacher alone trains
         self.normalizer = settings.wer.normalizer if settings.wer else None
         self.first_failures: dict[str, str] = {}  # by a reward's name: the row and the reason
+        self.first_fault: str | None = None  # of a clip: the row and the reason
         self._broken_batches: Counter[str] = Counter()
         self._traced: set[str] = set()  # the rewards whose first traceback has been shown
 
@@ -155,7 +157,9 @@ class RewardManager:
         for prompt, completion in samples:
             completion.rewards, completion.errors, completion.failures = {}, {}, []
             completion.data_source, completion.weights = prompt.data_source, self.of(prompt.data_source).paid
+            completion.bounds = self.bounds if completion.speech else {}
             if completion.speech and completion.speech.fault:  # no reward is asked, so none can be fooled
+                self.first_fault = self.first_fault or f"{_label(prompt)}: {completion.speech.fault}"
                 names = [reward.name for reward in self.of(prompt.data_source).weights]
                 for name in names:
                     _record(completion, name, Failure(completion.speech.fault))
@@ -207,8 +211,7 @@ class RewardManager:
 
     def failure_values(self, completions: Iterable[Scored] = ()) -> FailureValues:
         """Work out what a failure counts as beside these scored completions."""
-        bounds = {reward.name: reward.bounds for reward in self.functions if reward.bounds}
-        return FailureValues(self.weights_by_source(), bounds).observe(completions)
+        return FailureValues(self.weights_by_source(), self.bounds).observe(completions)
 
     def _answer(self, prompt: Prompt, completion: Completion) -> str | None:
         reader = self.of(prompt.data_source).reader

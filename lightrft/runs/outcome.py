@@ -81,6 +81,8 @@ def _error_in(metrics: Metrics, updates: int, completions: int) -> str | None:
     if metrics.get("lost_episodes"):
         return "the environment lost its episodes"
     # A few failures beside equal rewards are not the cause, and each step has warned of them.
+    if (share := metrics.get("failed_clips") or 0) > 1 / 4:
+        return f"{share:.0%} of the clips never stopped, were silent or could not be decoded"
     failures = {
         key.partition("/")[2]: count or 0 for key, count in metrics.items() if key.startswith("reward_failures/")
     }

@@ -104,7 +104,9 @@ class ExperienceBuilder:
         completions = completions_of(groups)
         is_gdpo = self.algorithm.preset.advantage == "gdpo"
         rewards = _gdpo_rewards(groups) if is_gdpo else torch.cat(group_rewards(groups))
-        lengths = [completion.longest_reply for completion in completions]
+        # A failed clip pays the whole over-long penalty, or a long valid clip could fall as low as a silent one.
+        limit = self.algorithm.max_new_tokens
+        lengths = [limit if each.speech and has_failed(each) else each.longest_reply for each in completions]
         failed = torch.tensor(list(map(has_failed, completions)))
         rewards = self.algorithm.shape_rewards(rewards, torch.tensor(lengths), failed)
         for group, shaped in zip(groups, rewards.split([len(group.completions) for group in groups]), strict=True):
@@ -141,7 +143,8 @@ class ExperienceBuilder:
             return
         lowest = min(map(_mean_advantage, valid))
         for sequences in failed:
-            if (excess := _mean_advantage(sequences) - lowest) > 0:
+            excess = _mean_advantage(sequences) - lowest
+            if excess > 0 or (excess == 0 and sequences[0].speech):  # a failed clip may not even tie
                 for sequence, experience in zip(sequences, experiences_of(sequences), strict=True):
                     sequence.update_experience(advantages=experience.advantages - (excess + _MARGIN))
 

@@ -159,8 +159,10 @@ class RLTrainer(Trainer):
         return metrics
 
     def first_failure(self) -> str | None:
-        """The error of a reward that has failed."""
-        return next((f"'{name}' first failed on {why}" for name, why in self.rewards.first_failures.items()), None)
+        """The error of a reward that has failed, or else the fault of a clip that went to no reward."""
+        for name, why in self.rewards.first_failures.items():
+            return f"'{name}' first failed on {why}"
+        return self.rewards.first_fault and f"The first clip with a fault was one of {self.rewards.first_fault}."
 
     def check(self, number: int, metrics: Metrics) -> None:
         """Stop the run if the sampler and the trainer keep disagreeing, or if the policy has collapsed."""

@@ -15,16 +15,18 @@ import transformers
 from helpers import make_policy, noise, prompts_for, read_log, run_command, small_config, tone
 
 import lightrft
-from lightrft import UserError
+from lightrft import RunError, UserError
 from lightrft.data.sources.files import write_rows
 from lightrft.models.codecs import Mimi
+from lightrft.models.families.text_to_speech import TextToSpeech
 from lightrft.report.health import Health
 from lightrft.rewards.builtin.transcript import speech_score
+from lightrft.rewards.base import RewardFn
 from lightrft.rewards.failures import training_rewards
 from lightrft.rewards.judges.speech import held_out_errors
 from lightrft.rewards.manager import RewardManager
 from lightrft.rollout import add_text
-from lightrft.types import Completion, Group
+from lightrft.types import Completion, Group, Media, Speech, completions_of
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +84,59 @@ def test_the_rewards_are_those_of_one_clip_at_a_time_and_a_fault_ranks_last(part
             similarity = torch.cosine_similarity(xvector(**clip).embeddings, voice).item()
             assert completion.rewards["voice"] == pytest.approx(similarity, abs=1e-4)
             assert completion.rewards["intelligibility"] == speech_score("a cab", completion.speech.heard, "character")
+
+
+def speak(monkeypatch, *faults):
+    """Give each group's clips these faults. A valid clip has as many samples as its place in the group."""
+
+    def add_speech(family, groups):
+        for group in groups:
+            for place, (completion, fault) in enumerate(zip(group.completions, faults, strict=True)):
+                clip = Media("audio", "", np.zeros(place, np.float32), 16_000)
+                completion.speech = Speech(group.prompt.text_to_say, clip, fault=fault)
+                completion.finish_reason = "length" if fault == "it never stops" else "stop"
+
+    monkeypatch.setattr(TextToSpeech, "add_speech", add_speech)
+
+
+@pytest.mark.parametrize(
+    ("values", "bounds", "weight", "overrides"),
+    [
+        ((0.0, 0.0), (-1.0, 1.0), 1, ()),
+        ((-1.0, 1.0), (-1.0, 1.0), 1, ("algorithm.name=gdpo",)),
+        ((-1.0, 1.0), (-1.0, 1.0), -1, ("algorithm.name=dapo",)),
+        ((0.0, 1.0), None, 1, ()),
+        ((-3.0, 0.0), None, -2, ("algorithm.name=gdpo",)),
+        ((-3.0, -2.0), None, 1, ("algorithm.reward.clip=1",)),
+    ],
+)
+def test_a_fault_trains_strictly_last_at_its_logged_value(
+    composed_speech, tmp_path, monkeypatch, values, bounds, weight, overrides
+):
+    speak(monkeypatch, None, None, "it is silent", "it never stops")
+
+    def score(groups):
+        return [values[len(completion.speech.clip.data)] for completion in completions_of(groups)]
+
+    reward = RewardFn("own", score, bounds=bounds, show_call=str)
+    monkeypatch.setattr(RewardManager, "find", lambda *_: reward)
+    trained = []
+    monkeypatch.setattr(RewardManager, "summarize_sources", lambda _, own: trained.append(training_rewards(own)) or {})
+    settings = "rollout.samples=4", "rollout.max_new_tokens=4", "train.steps=1", *overrides
+    run = lightrft.train(small_config(composed_speech, tmp_path, *settings), [{"prompt": "a"}] * 2, {score: weight})
+    for group in read_log(run, "samples"):
+        advantages = [completion["advantage"] for completion in group["completions"]]
+        assert max(advantages[2:]) < min(advantages[:2])
+    rewards = list(trained[0].values())
+    assert rewards[2] == rewards[3] < min(rewards[:2])
+    assert read_log(run)[-1]["reward"] == pytest.approx(np.mean(rewards))
+
+
+def test_a_run_whose_clips_all_fail_names_the_fault(parts, tmp_path, monkeypatch):
+    speak(monkeypatch, "it is silent", "it is silent")
+    rows = [{"prompt": "a", "voice": noise(2000), "voice_text": "Ah."}] * 2
+    with pytest.raises(RunError, match=r"100% of the clips.*row \d.*it is silent"):
+        lightrft.train(config_of(parts, tmp_path, "rollout.samples=2", "train.steps=1"), rows)
 
 
 def test_digits_count_however_they_are_written_and_no_clip_loses_more_than_its_words():
@@ -144,6 +199,7 @@ def test_sft_then_rl_then_predict(parts, tmp_path, monkeypatch, capsys):
         ("rollout.engine=vllm", "valid at each position"),
         ("rewards.repetition=1", "reads text"),
         ("algorithm.teacher.path=other", "does not support algorithm.teacher"),
+        ("algorithm.mask_truncated=true", "never stopping"),
         ("model.stop_tokens=[a]", "stop_tokens"),
         ("reward_settings.intelligibility.language=klingon", "Whisper does not know"),
         ("train.seed=1", "reference clip"),
