@@ -31,6 +31,7 @@ from lightrft.data.rows import Row, add_speech_columns, parse_row
 from lightrft.data.rows.chats import wording_of
 from lightrft.data.rows.choices import key_readings, keys_are_indices
 from lightrft.data.rows.reorder import count_movable, reordered
+from lightrft.data.rows.times import refuse_unread_times
 from lightrft.data.sources.catalog import from_python, open_source
 from lightrft.data.sources.table import Lazy, Table
 from lightrft.data.workers import Prefetcher
@@ -151,6 +152,9 @@ class Dataset:
     def clip(self, index: int, row: Row, column: str) -> Media:
         """Decode one of a row's `clips`, at the rate of the model's codec."""
         clip = load_audio(row.clips[column], self.base(index), self.reader.sample_rate)
+        if column == "speech":
+            columns = {name: value for name, value in row.fields.items() if name not in row.clips}
+            refuse_unread_times(columns, clip, self.settings_of(index))
         if seconds_of_sound([clip]) > _LONGEST_SPEECH:
             raise UserError(f"its '{column}' is longer than {_LONGEST_SPEECH} s. Cut it into sentences")
         return clip

@@ -2,14 +2,17 @@
 
 import numpy as np
 import pytest
+import soundfile
 import tiny_speech
 import torch
 import transformers
 from helpers import make_policy, noise, nudge, prompts_for, sample, tone
 
 from lightrft import UserError
+from lightrft.config.data import DataConfig
 from lightrft.config.model import ModelConfig
 from lightrft.config.rollout import Sampling
+from lightrft.data.dataset import Dataset
 from lightrft.models.families import load_family
 from lightrft.models.prosody import is_silent, pitch_spread
 from lightrft.models.reference import ReferenceModel
@@ -111,6 +114,34 @@ def test_every_way_of_decoding_keeps_to_the_slots(composed_speech):
 def test_a_row_that_cannot_be_spoken_is_refused(composed_speech, row, message):
     with pytest.raises(UserError, match=message):
         prompts_for(load_family(ModelConfig(path=composed_speech)), [{"prompt": "Hi."} | row])
+
+
+def test_a_rows_segment_and_channel_cut_its_speech_and_not_its_voice(composed_speech, tmp_path):
+    family, path = load_family(ModelConfig(path=composed_speech)), str(tmp_path / "a.wav")
+    samples = np.random.default_rng(0).uniform(-1, 1, (48_000, 2)).astype(np.float32)
+    soundfile.write(path, samples, 24_000, "FLOAT")
+
+    def clips(row, column):
+        settings = DataConfig(columns={"prompt": "text", "speech": column, "audio": None})
+        voice = {"voice": {"path": path, "start": 0.25, "end": 1.75}, "voice_text": "Ah."}
+        dataset = Dataset([{"text": "a"} | voice | row], "rows", settings, family)
+        return [dataset.clip(0, dataset.row(0), name).data for name in ("speech", "voice")]
+
+    second = {"path": path, "channel": 1}
+    nemo = {"audio_filepath": path, "offset": 0.5, "duration": 0.5, "channel_selector": 1}
+    recording = {"sources": [{"type": "file", "channels": [0, 1], "source": path}]}
+    lhotse = {"id": "a", "type": "MonoCut", "start": 0.5, "duration": 0.5, "channel": 1, "recording": recording}
+    for row, column in (
+        ({"audio": second, "start": 0.5, "end": 1}, "audio"),
+        ({"speech": second | {"start": 0.5, "end": 1}}, "speech"),
+        (nemo, "audio_filepath"),
+        (lhotse, "recording.sources.0.source"),
+    ):
+        speech, voice = clips(row, column)
+        np.testing.assert_array_equal(speech, samples[12_000:24_000, 1])
+        assert len(voice) == 36_000
+    with pytest.raises(UserError, match="would not cut it"):
+        clips({"audio": path, "start_time": 0.5, "end_time": 1}, "audio")
 
 
 def test_a_codec_with_other_codes_is_refused(composed_speech):

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightrft.config.data import SPEECH_COLUMNS, DataConfig
+from lightrft.config.data import DataConfig
 from lightrft.data.rows.boxes import box_fields
 from lightrft.data.rows.chats import parse_history, parse_message, parse_part, parse_turns, text_of
 from lightrft.data.rows.choices import lettered_choices
@@ -24,7 +24,7 @@ from lightrft.data.rows.columns import (
     optional_column,
     shown_columns,
 )
-from lightrft.data.rows.layouts import infer_columns
+from lightrft.data.rows.layouts import clip_in_column, infer_columns
 from lightrft.data.rows.media import Item, compared_media, cut_to_segment, media_source, place_media, refuse_newer_forms
 from lightrft.data.rows.merge import ONLY_TEXT_IS_COMPARED, merge_chats, reply_text
 from lightrft.data.rows.times import is_transcript, refuse_span_labels
@@ -305,13 +305,13 @@ def _require_one_reply(row: Row) -> None:
 
 def add_speech_columns(row: Row, raw: Mapping[str, Any], settings: DataConfig) -> None:
     """Read the columns of a model that speaks: the clip that it is taught, and a reference voice with its words."""
-    for name in SPEECH_COLUMNS:
-        value = column_value(raw, settings.columns.get(name, name))
-        if name == "voice_text":
-            row.fields[name] = value
-        elif not is_blank(value):
+    row.fields["voice_text"] = column_value(raw, settings.columns.get("voice_text", "voice_text"))
+    for name in ("speech", "voice"):
+        if not is_blank(value := clip_in_column(raw, settings.columns.get(name, name), settings)):
             row.fields[name] = value
             row.clips[name] = consume_item_keys("audio", media_source("audio", value), settings)
+    if "speech" in row.clips:  # the row's times are those of its text, and so not of the voice
+        [(_, row.clips["speech"])] = cut_to_segment([("audio", row.clips["speech"])], row.fields, settings)
 
 
 def closing_reply(turns: list[Any]) -> str:

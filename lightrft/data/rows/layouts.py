@@ -64,6 +64,13 @@ def corpus_path(row: Any) -> Any:
     return next(filter(None, (column_value(row, name) for name in names)), None)
 
 
+def clip_in_column(row: Mapping[str, Any], name: str | None, settings: DataConfig) -> Any:
+    """Return the clip in a column. If that is the path of a corpus's recording, it comes with the row's channel."""
+    value = column_value(row, name)
+    is_recording = isinstance(value, str) and value == corpus_path(row)
+    return _corpus_columns(row, settings).get("audio", value) if is_recording else value
+
+
 def _trainer_columns(row: Mapping[str, Any], settings: DataConfig, needs_prompt: bool) -> dict[str, Any]:
     """Read the columns of ms-swift, LLaMA-Factory, TRL and NeMo that stand for a standard one."""
 
