@@ -1,8 +1,6 @@
 """A frozen CTC speech recogniser, such as wav2vec 2.0, which gives the likelihood of any text for a clip."""
 
-import re
 import unicodedata
-from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +11,7 @@ from lightrft.errors import UserError
 from lightrft.models.audio_model import AudioModel
 from lightrft.models.encoding import EncoderCache, content_key
 from lightrft.types import Media
+from lightrft.utils.languages import in_english_words
 
 _CACHE_GB = 0.125  # with an alphabet of 32, that is 5 hours of speech
 _SHORTEST_SECONDS = 0.1  # the convolutions need a few frames
@@ -71,7 +70,7 @@ class Recognizer(AudioModel):
     def spelled(self, text: str) -> str:
         """Write a text as the recogniser would. A letter or digit that it lacks stays, and costs its unknown token."""
         if self.letters.isascii() and self.alphabet.isdisjoint("0123456789"):
-            text = _in_english_words(text)
+            text = in_english_words(text)
         text = unicodedata.normalize("NFKC", text).replace("\u2019", "'")
         if self.letters.isupper() or self.letters.islower():
             text = text.upper() if self.letters.isupper() else text.lower()
@@ -85,13 +84,3 @@ class Recognizer(AudioModel):
             return " "
         unaccented = unicodedata.normalize("NFD", char)[0]
         return unaccented if char not in self.alphabet and unaccented in self.alphabet else char
-
-
-def _in_english_words(text: str) -> str:
-    """Spell out numbers. The library would drop a zero at the start, and has no names for huge numbers."""
-    from transformers.models.speecht5.number_normalizer import EnglishNumberNormalizer
-
-    text = re.sub(r"(?<![\d.,])0+", lambda zeros: " zero " * len(zeros[0]), text)
-    with suppress(IndexError, ValueError):
-        return str(EnglishNumberNormalizer()(text))
-    return text

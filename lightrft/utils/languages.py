@@ -1,4 +1,4 @@
-"""Read the names and codes that speech corpora give to languages."""
+"""Read the names and codes that speech corpora give to languages, and spell numbers in English."""
 
 import re
 from contextlib import suppress
@@ -31,3 +31,13 @@ def language_code(language: str, is_legacy: bool = False) -> str:
             candidates = (_WHISPER_CODES.get(standard, standard), MACROLANGUAGES.get(standard))
             return next((str(candidate) for candidate in candidates if candidate in LANGUAGES), code)
     return str(code)
+
+
+def in_english_words(text: str) -> str:
+    """Spell out numbers. The library would drop a zero at the start, and has no names for huge numbers."""
+    from transformers.models.speecht5.number_normalizer import EnglishNumberNormalizer
+
+    text = re.sub(r"(?<![\d.,])0+", lambda zeros: " zero " * len(zeros[0]), text)
+    with suppress(IndexError, ValueError):
+        return str(EnglishNumberNormalizer()(text))
+    return text

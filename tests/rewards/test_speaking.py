@@ -149,6 +149,23 @@ def test_digits_count_however_they_are_written_and_no_clip_loses_more_than_its_w
     assert held_out_errors({"text": "a b", "fault": "it is silent"}, "word").total == 2
 
 
+def test_a_wrong_number_is_not_perfect():
+    wrong = "1.5|15, -5|5, -5|five, 50%|50, $42.50|$4,250, 1/2|12, seven|007, 0.5|5, .5|5, 1,000,000|1,000, fifteen|1,5"
+    for pair in wrong.split(", "):
+        for text, heard in (pair.split("|"), reversed(pair.split("|"))):
+            assert speech_score(text, heard, "word") < 1 and speech_score(text, heard, "character") < 1, pair
+    right = {
+        "four zero one": ("401", "4-0-1", "4, 0, 1.", "FOUR OH ONE"),
+        "zero four one": ("0-41.", "0,4,1."),
+        "In 1984.": ("IN NINETEEN EIGHTY FOUR",),
+        "-0.25%": ("MINUS ZERO POINT TWO FIVE PERCENT",),
+        "2,000,000": ("TWO MILLION", "2000000"),
+    }
+    for text, transcripts in right.items():
+        assert [speech_score(text, heard, "word") for heard in transcripts] == [1] * len(transcripts)
+    assert speech_score("two six five", "2, 6.5.", "word") == pytest.approx(2 / 3)
+
+
 def test_sft_then_rl_then_predict(parts, tmp_path, monkeypatch, capsys):
     encoded, encode = [], Mimi._encode
     monkeypatch.setattr(Mimi, "_encode", lambda codec, clip: encoded.append(len(clip)) or encode(codec, clip))

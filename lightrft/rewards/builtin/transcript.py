@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +18,7 @@ from lightrft.rewards.builtin.answers import (
     stated_text,
 )
 from lightrft.rewards.builtin.exact import read_references
+from lightrft.utils.languages import in_english_words
 
 Unit = Literal["word", "character"]
 _UNSPACED = re.compile(f" ?([{UNSPACED}]) ?")
@@ -36,6 +36,16 @@ _SAME_LETTERS = str.maketrans("\u0219\u021b\u06cc\u06a9\u2212\u2013\u2010", "\u0
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 # Punctuation that is spoken: a minus sign, a decimal point and a percent sign.
 _IN_NUMBER = re.compile(rf"((?<![^\W{UNSPACED}])(?<![-%.])(?:-[.$€£]?|\.)(?=\d)|(?<=\d)(?:[.,](?=\d)|%))")
+# The signs in a number that are spoken, with their English words. What is left between digits only sets them apart.
+_SIGNS: dict[str, Any] = {
+    r"(?<![\w%.,-])[-\u2212](?=[.$€£]?\d)": " minus ",
+    r"(?<![^\W\d])(?<!\.)\.(\d+)": lambda decimals: f" point {' '.join(decimals[1])}",
+    r"(?<=\d)/(?=\d)": " over ",
+    "%": " percent ",
+    r"[-.,](?=\d)": " ",
+}
+_DIGIT_WORDS = re.compile(rf"\b(?:(?:oh|{'|'.join(_DIGITS)})\b\W*){{2,}}")
+_YEAR = re.compile(r"\b(1[1-9]|20)([1-9]\d)\b")
 
 
 class Errors(NamedTuple):
@@ -82,20 +92,19 @@ def speech_score(text: str, heard: str, unit: Unit) -> float:
 
 def speech_errors(text: str, heard: str, unit: Unit = "word") -> Errors:
     """Align what was heard with its text. Whisper writes "four two" as 42, so digits get their best reading."""
-    readings = zip(_readings(text), _readings(heard), strict=True)
+    readings = dict.fromkeys(zip(_readings(text), _readings(heard), strict=True))
     aligned = (_align(normalize_transcript(own), normalize_transcript(other), unit) for own, other in readings)
     return min(aligned, key=lambda errors: errors.rate)
 
 
-def _readings(text: str) -> tuple[str, str, str]:
-    """A text as it is, with each digit as an English word, and with each number in English words."""
-    from transformers.models.speecht5.number_normalizer import EnglishNumberNormalizer
-
-    numbers = text
-    if re.search("[0-9]", text):
-        with suppress(IndexError, ValueError):  # it has no names for huge numbers
-            numbers = EnglishNumberNormalizer()(text)
-    return text, re.sub("[0-9]", lambda digit: f" {_DIGITS[int(digit[0])]} ", text), numbers
+def _readings(text: str) -> tuple[str, str, str, str]:
+    """A text as it is, and with its numbers in English words: digit by digit, as amounts, and as years."""
+    spelled = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text.lower())
+    for sign, words in _SIGNS.items():
+        spelled = re.sub(sign, words, spelled)
+    digits = re.sub("[0-9]", lambda digit: f" {_DIGITS[int(digit[0])]} ", spelled)
+    digits = _DIGIT_WORDS.sub(lambda words: words[0].replace("oh", "zero"), digits)
+    return text, digits, in_english_words(spelled), in_english_words(_YEAR.sub(r"\1 \2", spelled))
 
 
 def transcripts_of(row: dict[str, Any], read: Callable[[str], str | None] = final_answer) -> list[str]:
