@@ -121,7 +121,8 @@ def _as_evaluation(config: Config) -> Config:
             f"lightrft filter writes one file, in which the rows would lose their sources. Filter each by itself: for "
             f"'{first}', add {' '.join(f'data.train.{name}=null' for name in others)}."
         )
-    sampling = EvalConfig(**config.rollout.model_dump(include=set(Sampling.model_fields)))
+    unset = {"max_new_tokens"} - config.rollout.model_fields_set  # a model that speaks chooses its own
+    sampling = EvalConfig(**config.rollout.model_dump(include=set(Sampling.model_fields) - unset))
     data = config.data.model_copy(update={"eval_share": None, "eval_by": None})
     return config.model_copy(update={"eval": sampling, "data": data})
 

@@ -12,7 +12,7 @@ import torch
 from lightrft.agents.interaction import AgentInteraction
 from lightrft.agents.tools.interaction import ToolInteraction
 from lightrft.algorithms.algorithm import Algorithm, AlgorithmFn
-from lightrft.commands.speaking import check_speaking
+from lightrft.commands.speaking import check_speaking, set_token_limits
 from lightrft.config import Config
 from lightrft.config.data import VideoConfig
 from lightrft.config.rollout import EvalConfig
@@ -214,6 +214,10 @@ class Preflight:
     def validate(self, dataset: Dataset, eval_set: Dataset | None = None) -> list[ValidationReport]:
         """Read every row. Each report lists the rows that the model, engine, rewards or teacher cannot take."""
         check_speaking(self.command, self.config, self.family, self.rewards)
+        if isinstance(self.family, TextToSpeech):
+            set_token_limits(self.config, self.family)
+            if self.algorithm:
+                self.algorithm.max_new_tokens = self.config.rollout.max_new_tokens
         rewards = [*self.config.rewards, *(reward.name for reward in (self.rewards.functions if self.rewards else ()))]
         rewards += [name for own in self.config.data.rewards_by_source().values() for name in own]
         if dataset.augmenter and "iou" in rewards:  # it reads answers as times, which data.augment.speed must scale

@@ -10,7 +10,7 @@ from lightrft.utils.console import warn
 
 _REWARDS = {"intelligibility", "voice"}
 _TEMPERATURE = 0.8  # greedy decoding of a codec's tokens tends to loop or fall silent
-_PREDICTED_SECONDS = 20
+_DEFAULT_SECONDS = 20
 
 
 def check_speaking(command: str, config: Config, family: Family, rewards: RewardManager | None) -> None:
@@ -43,6 +43,14 @@ def check_speaking(command: str, config: Config, family: Family, rewards: Reward
         )
     if "temperature" not in sampling.model_fields_set and (is_evaluated or command == "predict"):
         sampling.temperature = _TEMPERATURE
-    if "max_new_tokens" not in sampling.model_fields_set and command == "predict":
-        tokens = round(_PREDICTED_SECONDS * family.codec.token_rate)
-        sampling.max_new_tokens = min(tokens, (family.context_length or 2 * tokens) // 2)
+
+
+def set_token_limits(config: Config, family: TextToSpeech) -> None:
+    """Give each `max_new_tokens` that is unset a sentence's length. The default for text is only a few seconds."""
+    tokens = round(_DEFAULT_SECONDS * family.codec.token_rate)
+    tokens = min(tokens, (family.context_length or 2 * tokens) // 2)
+    if "max_new_tokens" not in config.rollout.model_fields_set:
+        config.rollout.max_new_tokens = tokens
+    if "max_new_tokens" not in config.eval.model_fields_set:
+        config.eval.max_new_tokens = max(tokens, config.rollout.max_new_tokens)
+    family.use_run_settings(config)

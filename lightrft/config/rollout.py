@@ -44,7 +44,7 @@ class RolloutConfig(Sampling):
     max_new_tokens: PositiveInt = Field(
         256,
         description="A completion with no stop token by then is truncated. Left unset, a Whisper's "
-        "[follows its transcripts](models.md#whisper).",
+        "[follows its transcripts](models.md#whisper), and a model that [speaks](speaking.md#formats) gets 20 s.",
     )
     temperature: PositiveFloat = Field(
         1.0, description="The temperature of sampling, and of every log-prob in the loss."

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import jiwer
 import numpy as np
@@ -16,6 +17,7 @@ from helpers import make_policy, noise, prompts_for, read_log, run_command, smal
 
 import lightrft
 from lightrft import RunError, UserError
+from lightrft.commands.preflight import Preflight
 from lightrft.data.sources.files import write_rows
 from lightrft.models.codecs import Mimi
 from lightrft.models.families.text_to_speech import TextToSpeech
@@ -225,6 +227,32 @@ def test_sft_then_rl_then_predict(parts, tmp_path, monkeypatch, capsys):
 def test_what_cannot_work_is_refused_before_the_weights_load(parts, tmp_path, no_weights, override, message):
     with pytest.raises(UserError, match=message):
         lightrft.train(config_of(parts, tmp_path, override), [{"prompt": "a"}] * 2)
+
+
+def with_context(model, tokens, folder):
+    config = json.loads((shutil.copytree(model, folder) / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": tokens}))
+    return str(folder)
+
+
+def test_an_unset_limit_is_20_seconds_for_every_command(parts, tmp_path):
+    model = with_context(parts[0], 4096, tmp_path / "model")
+    soundfile.write(tmp_path / "a.wav", tone(3001)["array"], 16_000)
+    write_rows(train := tmp_path / "train.jsonl", [{"prompt": text, "speech": "a.wav"} for text in "ab"])
+    settings = {"model": {"path": model, "device": "cpu"}, "data": {"train": str(train)}}
+    settings |= {"rollout": {"prompts": 2}, "train": {"steps": 1}, "output": str(tmp_path / "sft")}
+    run = lightrft.sft(lightrft.Config.load(settings))
+    stored = lightrft.Config.load(run / "config.yaml")
+    assert stored.rollout.max_new_tokens == stored.eval.max_new_tokens == 20 * 25
+    assert json.loads((run / "model" / "lightrft.json").read_text())["settings"]["eval"]["max_new_tokens"] == 500
+    assert run_command("sft", run / "config.yaml", "train.steps=2") == 0
+
+    for overrides, limits in (([], (500, 500)), (["rollout.max_new_tokens=600"], (600, 600))):
+        config = lightrft.Config.load(settings, overrides)
+        preflight = Preflight("train", config, [lambda completion, waveform: 0.0])
+        workload = preflight.workload(preflight.run(*preflight.open_training()))
+        assert (config.rollout.max_new_tokens, config.eval.max_new_tokens) == limits
+        assert preflight.algorithm.max_new_tokens == workload.train.completion == limits[0]
 
 
 def test_a_text_model_is_refused_the_rewards(parts, text_model, tmp_path, no_weights):
