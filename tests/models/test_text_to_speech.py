@@ -1,5 +1,7 @@
 """Models that speak: each format's prompt, its valid tokens and its codec, against stock transformers."""
 
+import json
+
 import numpy as np
 import pytest
 import soundfile
@@ -155,6 +157,23 @@ def test_neutts_reads_espeaks_phonemes(tmp_path):
     family = load_family(ModelConfig(path=tiny_speech.write_neutts(tmp_path), processor={"language": "en-us"}))
     [prompt] = prompts_for(family, [{"prompt": "Two,\nfive."}])
     assert (prompt.text, prompt.text_to_say) == (NEUTTS.format("t\u02c8u\u02d0, f\u02c8a\u026av."), "Two,\nfive.")
+
+
+def test_neutts_takes_its_language_from_its_name_and_its_input_format_from_its_config(tmp_path):
+    folder, auto = tiny_speech.write_neutts(tmp_path / "neutts-nano-french"), {"language": "auto"}
+    (other := tmp_path / "mine").symlink_to(folder)
+    with pytest.raises(UserError, match=r"Set model\.processor\.language"):
+        load_family(ModelConfig(path=other, processor=auto))
+    french = load_family(ModelConfig(path=folder, processor=auto))
+    assert french.tokenizer.init_kwargs["speech_options"]["language"] == "fr-fr"
+
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"neuphonic": {"input_format": "BPE"}}))
+    [prompt] = prompts_for(load_family(ModelConfig(path=other, processor=auto)), [{"prompt": "It\u2019s \ufb01ne."}])
+    assert prompt.text == "<|TEXT_PROMPT_START|>It's fine.<|TEXT_PROMPT_END|>" + tiny_speech.ENDS[0]
+
+    if pytest.importorskip("phonemizer.backend").EspeakBackend.is_available():
+        assert not {"-", "("} & set(prompts_for(french, [{"prompt": "Je le vois au football."}])[0].text)
 
 
 def test_the_pitch_of_a_glide_over_an_octave_spreads_over_half_of_it():

@@ -4,6 +4,7 @@ A frame has one token for each of the codec's slots, and each slot has a range o
 are valid at a position are those of its slot, and between two frames the stop token too.
 """
 
+import unicodedata
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,20 @@ from easydict import EasyDict
 
 from lightrft.config.model import ModelConfig
 from lightrft.errors import UserError, require_extra, suggestion
+from lightrft.models.checkpoints.source import source_name
 from lightrft.models.codecs import Codec, open_codec
 from lightrft.models.families.text import Text
 from lightrft.models.prosody import is_silent, pitch_spread
 from lightrft.types import Group, Media, Message, Prompt, Speech
+
+_NEUTTS_LANGUAGES = {
+    "neutts-air": "en-us",
+    "neutts-nano": "en-us",
+    "neutts-nano-french": "fr-fr",
+    "neutts-nano-german": "de",
+    "neutts-nano-spanish": "es",
+}
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
 class TextToSpeech(Text):
@@ -154,11 +165,24 @@ class Llasa(TextToSpeech):
 
 
 class NeuTTS(TextToSpeech):
-    """The prompt of Neuphonic's `neutts` package, whose text is eSpeak's phonemes."""
+    """The prompt of Neuphonic's `neutts` package, whose text is eSpeak's phonemes unless the config says BPE."""
 
     marker = "<|SPEECH_REPLACE|>"
     code_token = "<|speech_{}|>"
-    defaults = (("codec", "neuphonic/neucodec"), ("language", "en-us"))
+    defaults = (("codec", "neuphonic/neucodec"), ("language", "auto"))
+
+    def __init__(self, folder: Path, config: Any, settings: ModelConfig) -> None:
+        super().__init__(folder, config, settings)
+        self.reads_phonemes = (getattr(config, "neuphonic", None) or {}).get("input_format", "phonemes") == "phonemes"
+        language, name = self.options["language"], Path(source_name(folder)).name.lower()
+        if not self.reads_phonemes and language not in ("auto", None):
+            raise UserError(f"model.processor.language has no effect, because {settings.path} reads no phonemes.")
+        if self.reads_phonemes and language == "auto":
+            if name not in _NEUTTS_LANGUAGES:
+                raise UserError(
+                    f"Set model.processor.language to eSpeak's language for {settings.path}, such as en-us."
+                )
+            self.options["language"] = _NEUTTS_LANGUAGES[name]
 
     @cached_property
     def _phonemizer(self) -> Any:
@@ -166,7 +190,9 @@ class NeuTTS(TextToSpeech):
         from phonemizer.backend import EspeakBackend
 
         try:
-            return EspeakBackend(self.options["language"], preserve_punctuation=True, with_stress=True)
+            return EspeakBackend(
+                self.options["language"], preserve_punctuation=True, with_stress=True, language_switch="remove-flags"
+            )
         except RuntimeError as error:
             raise UserError(f"NeuTTS needs espeak-ng, and one of its languages in model.processor: {error}") from None
 
@@ -174,11 +200,19 @@ class NeuTTS(TextToSpeech):
         """With `language: null`, the model reads the text as it is."""
         if self.options["language"] is None:
             return text
-        return " ".join(" ".join(self._phonemizer.phonemize([text])).split())
+        phonemes = " ".join(self._phonemizer.phonemize([text]))
+        if self.options["language"] == "fr-fr":  # the French model learnt without eSpeak's hyphens
+            phonemes = phonemes.replace("-", "")
+        return " ".join(phonemes.split())
 
     def speech_prompt(self, text: str, voice_text: str, voice_ids: list[int]) -> list[int]:
-        words = " ".join(map(self._phonemes, [voice_text, text] if voice_ids else [text]))
-        request = f"user: Convert the text to speech:<|TEXT_PROMPT_START|>{words}<|TEXT_PROMPT_END|>\nassistant:"
+        texts = [voice_text, text] if voice_ids else [text]
+        if self.reads_phonemes:
+            words = " ".join(map(self._phonemes, texts))
+            request = f"user: Convert the text to speech:<|TEXT_PROMPT_START|>{words}<|TEXT_PROMPT_END|>\nassistant:"
+        else:
+            words = unicodedata.normalize("NFKC", " ".join(texts).translate(_STRAIGHT_QUOTES))
+            request = f"<|TEXT_PROMPT_START|>{words}<|TEXT_PROMPT_END|>"
         return [*self.tokenizer.encode(request), self.token_id(self.start_token), *voice_ids]
 
 
