@@ -199,6 +199,7 @@ class Dataset:
         prompt = self.reader.build_row_prompt(row.name(index), row.fields, row.messages, media, index)
         prompt.augment_seed, prompt.label = augment_seed, self.label(index, row.fields)
         prompt.data_source, prompt.votes = self.data_source(index), self.votes.get(index)
+        prompt.text_to_say = row.text_to_say or prompt.text_to_say
         prompt.sources, prompt.base = [source for _, source in row.media], self.base(index)
         return prompt
 

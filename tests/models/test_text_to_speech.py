@@ -146,6 +146,22 @@ def test_a_rows_segment_and_channel_cut_its_speech_and_not_its_voice(composed_sp
         clips({"audio": path, "start_time": 0.5, "end_time": 1}, "audio")
 
 
+def test_what_a_template_adds_is_not_to_be_said(composed_speech):
+    family = load_family(ModelConfig(path=composed_speech))
+    for row, template, columns in (
+        ({"prompt": "Hi."}, "tara: {prompt}", {}),
+        ({"text": "Hi."}, "tara: {text}", {}),
+        ({"prompt": "Other.", "text": "Hi."}, "tara: {text}", {}),
+        ({"messages": [{"role": "user", "content": "Hi."}]}, "tara: {prompt}", {}),
+        ({"name": "tara", "prompt": "Hi."}, "{name}: {prompt}", {}),
+        ({"name": "tara", "text": "Hi."}, "{name}: {text}", {"prompt": "text"}),
+    ):
+        [prompt] = prompts_for(family, [row], template=template, columns=columns)
+        assert (prompt.text, prompt.text_to_say) == (" tara: Hi." + tiny_speech.ENDS[0], "Hi.")
+    with pytest.raises(UserError, match="text to say is not known"):
+        prompts_for(family, [{"name": "tara", "text": "Hi.", "prompt": "Other."}], template="{name}: {text}")
+
+
 def test_a_codec_with_other_codes_is_refused(composed_speech):
     with pytest.raises(UserError, match="12 codes"):
         load_family(ModelConfig(path=composed_speech, processor={"codebooks": 3}))

@@ -23,6 +23,7 @@ from lightrft.data.rows.columns import (
     named_fields,
     optional_column,
     shown_columns,
+    template_columns,
 )
 from lightrft.data.rows.layouts import clip_in_column, infer_columns
 from lightrft.data.rows.media import Item, compared_media, cut_to_segment, media_source, place_media, refuse_newer_forms
@@ -62,6 +63,7 @@ class Row:
     reply_calls: Sequence[dict[str, Any]] = ()  # the tool calls that end its reply, or its `completion`
     is_for_recognizer: bool = False  # to which its text is context, such as hot words, and never a question
     clips: dict[str, Any] = field(default_factory=dict)  # for a model that speaks: `speech` and `voice`, undecoded
+    text_to_say: str = ""  # for such a model, if a template adds to it
 
     def name(self, index: int) -> str:
         """Return the id that files store: the row's `id`, or else its index. Messages use `Dataset.label`."""
@@ -304,7 +306,7 @@ def _require_one_reply(row: Row) -> None:
 
 
 def add_speech_columns(row: Row, raw: Mapping[str, Any], settings: DataConfig) -> None:
-    """Read the columns of a model that speaks: the clip that it is taught, and a reference voice with its words."""
+    """Read the columns of a model that speaks: its text, the clip that it is taught, and a voice with its words."""
     row.fields["voice_text"] = column_value(raw, settings.columns.get("voice_text", "voice_text"))
     for name in ("speech", "voice"):
         if not is_blank(value := clip_in_column(raw, settings.columns.get(name, name), settings)):
@@ -312,6 +314,17 @@ def add_speech_columns(row: Row, raw: Mapping[str, Any], settings: DataConfig) -
             row.clips[name] = consume_item_keys("audio", media_source("audio", value), settings)
     if "speech" in row.clips:  # the row's times are those of its text, and so not of the voice
         [(_, row.clips["speech"])] = cut_to_segment([("audio", row.clips["speech"])], row.fields, settings)
+    if names := template_columns(settings.template or ""):
+        # What the template adds, such as the name of one of Orpheus's voices, is not spoken.
+        prompts = ("prompt", (settings.columns.get("prompt") or "").lower())
+        spoken = [name for name in names if name.strip().lower() in prompts][:1] or list(set(names))
+        if len(spoken) > 1:
+            raise UserError(
+                "data.template has several columns, so the text to say is not known. "
+                "Name its column in data.columns.prompt, and write it as {prompt}"
+            )
+        bare = settings.model_copy(update={"template": f"{{{spoken[0]}}}"})
+        row.text_to_say = text_of(parse_row(raw, bare).messages)
 
 
 def closing_reply(turns: list[Any]) -> str:

@@ -115,9 +115,7 @@ class TextToSpeech(Text):
         codes = range(self.first_code_id, self.first_code_id + self.codec.slots * self.codec.codebook_size)
         shown = self.tokenizer.decode([token for token in ids if token not in codes])
         prompt = Prompt(row_id, row, messages, shown, ids, [], EasyDict(), index=index)
-        # What a template adds, such as the name of one of Orpheus's voices, is not spoken.
-        has_own_text = isinstance(row.get("prompt"), str) and row["prompt"].strip()
-        prompt.text_to_say, prompt.voice = row["prompt"] if has_own_text else text, media[0] if media else None
+        prompt.text_to_say, prompt.voice = text, media[0] if media else None
         return prompt
 
     @property
