@@ -15,7 +15,7 @@ _WINDOW = 5  # steps that a trend is averaged over
 _FLAT, _TRUNCATED, _UNPARSED, _SOLVED = 0.9, 0.5, 0.3, 0.9  # shares
 _COLLAPSED = 0.1  # of the first steps' entropy
 _KL_GROWING, _KL_OF_A_COMPLETION, _KL_TOO_FAR = 0.5, 4.0, 5.0  # nats
-_DRIFT, _MORE_UNSTOPPED = 0.2, 0.1  # of the first steps' pace or spread of pitch, and of all clips
+_DRIFT, _MORE_FAULTS = 0.2, 0.1  # of the first steps' pace or spread of pitch, and of all clips
 _LOSS_MARGIN = 3.0  # nats above twice the lowest loss, so that noise around a small loss is no divergence
 _FALL = 0.2  # of a held-out score without an interval, that is taken for more than noise
 
@@ -173,9 +173,11 @@ class Health:
         advice = "Listen to it in the report. Keep an earlier checkpoint, or in a new run raise algorithm.kl.coef."
         for key, has_drifted, what in (
             ("seconds_per_word", lambda start, now: 0 < now < (1 - _DRIFT) * start, "rushes"),
-            ("seconds_per_word", lambda start, now: 0 < start < (1 - _DRIFT) * now, "drags"),
-            ("pitch_spread", lambda start, now: 0 < now < (1 - _DRIFT) * start, "goes flat"),
-            ("truncated", lambda start, now: now > start + _MORE_UNSTOPPED, "more often never stops"),
+            ("seconds_per_word", lambda start, now: 0 < (1 + _DRIFT) * start < now, "drags"),
+            # Where nothing is voiced there is no pitch, whose mean is then 0.
+            ("pitch_spread", lambda start, now: now < (1 - _DRIFT) * start, "goes flat"),
+            ("truncated", lambda start, now: now > start + _MORE_FAULTS, "more often never stops"),
+            ("failed_clips", lambda start, now: now > start + _MORE_FAULTS, "more often fails, as by silence"),
         ):
             start, now = _mean(self.first_lines, key), _mean(recent, key)
             if has_drifted(start, now):

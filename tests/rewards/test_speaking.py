@@ -264,7 +264,9 @@ def test_a_text_model_is_refused_the_rewards(parts, text_model, tmp_path, no_wei
     ("change", "warning"),
     [
         ({"seconds_per_word": 0.3}, "rushes"),
-        ({"seconds_per_word": 0.6}, "drags"),
+        ({"seconds_per_word": 0.49}, "drags"),
+        ({"pitch_spread": None}, "goes flat"),
+        ({"failed_clips": 0.2}, "silence"),
         ({"pitch_spread": 2.0}, "goes flat"),
         ({"truncated": 0.2}, "never stops"),
         ({"seconds_per_word": 0.37, "pitch_spread": 4.0}, None),
