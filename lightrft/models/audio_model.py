@@ -1,7 +1,10 @@
 """A frozen model of sound beside the policy: a codec, a speech recogniser or a speaker encoder."""
 
+import hashlib
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,10 +15,12 @@ from transformers import AutoFeatureExtractor, logging
 from lightrft.config.model import ModelConfig
 from lightrft.errors import UserError
 from lightrft.models.checkpoints.source import (
+    download,
     load_weights,
     model_folder,
     read_config,
     settings_fingerprint,
+    weight_files,
     weights_fingerprint,
 )
 from lightrft.models.runtime import Runtime
@@ -23,6 +28,7 @@ from lightrft.types import Media
 from lightrft.utils.console import quiet_libraries
 
 T = TypeVar("T")
+_PICKLED = "pytorch_model.bin"
 # A few buffers of the widest convolution: 64 channels at 24 kHz in a codec, and 512 at 3.2 kHz in wav2vec 2.0.
 _BYTES_PER_SECOND = 2**25
 
@@ -73,12 +79,25 @@ class AudioModel:
         with torch.random.fork_rng([]):  # a resumed run loads it at another step
             return self.load().to(self.device).eval().requires_grad_(False)
 
+    @cached_property
+    def weights_folder(self) -> Path:
+        """The folder with its safetensors files, or else with the `pytorch_model.bin` that older models have alone."""
+        try:
+            return model_folder(self.path, weights=True)
+        except UserError:
+            folder = self.folder if Path(self.path).expanduser().is_dir() else download(self.path, [_PICKLED], "model")
+            if not (folder / _PICKLED).is_file():
+                raise
+            return folder
+
     def load(self) -> Any:
         """Read the weights into host memory."""
-        folder, verbosity = model_folder(self.path, weights=True), logging.get_verbosity()
+        folder, verbosity = self.weights_folder, logging.get_verbosity()
         logging.set_verbosity_error()  # it would list the weight that only training has. A missing one is an error
         try:
-            return load_weights(self.model_class, folder, config=self.config, dtype=torch.float32)
+            return load_weights(self.model_class, folder, config=self.config, dtype=torch.float32, weights_only=True)
+        except pickle.UnpicklingError:
+            raise UserError(f"{folder / _PICKLED} holds more than tensors, so it is not loaded.") from None
         finally:
             logging.set_verbosity(verbosity)
 
@@ -91,12 +110,18 @@ class AudioModel:
     @property
     def download_bytes(self) -> int:
         """The bytes of the weights that the hub's cache still lacks."""
-        return 0 if any(self.folder.glob("*model*.safetensors")) else self.weight_bytes
+        is_on_disk = any(self.folder.glob("*model*.safetensors")) or (self.folder / _PICKLED).is_file()
+        return 0 if is_on_disk else self.weight_bytes
 
     @cached_property
     def fingerprint(self) -> str:
         """Identifies its weights and its settings."""
-        return f"{weights_fingerprint(model_folder(self.path, weights=True))}-{settings_fingerprint(self.folder)}"
+        if weight_files(self.weights_folder):
+            weights = weights_fingerprint(self.weights_folder)
+        else:
+            with (self.weights_folder / _PICKLED).open("rb") as file:
+                weights = hashlib.file_digest(file, "sha256").hexdigest()
+        return f"{weights}-{settings_fingerprint(self.folder)}"
 
     def resampled(self, clip: Media, shortest: float = 0.0) -> np.ndarray:
         """Return a clip's samples at this model's rate, with silence after them up to `shortest` seconds."""

@@ -14,16 +14,19 @@ import tiny_speech
 import torch
 import transformers
 from helpers import make_policy, noise, prompts_for, read_log, run_command, small_config, tone
+from safetensors.torch import load_file
 
 import lightrft
 from lightrft import RunError, UserError
 from lightrft.commands.preflight import Preflight
+from lightrft.config.model import ModelConfig
 from lightrft.data.sources.files import write_rows
 from lightrft.models.codecs import Mimi
 from lightrft.models.families.text_to_speech import TextToSpeech
+from lightrft.models.listeners import SpeakerEncoder
 from lightrft.report.health import Health
-from lightrft.rewards.builtin.transcript import speech_score
 from lightrft.rewards.base import RewardFn
+from lightrft.rewards.builtin.transcript import speech_score
 from lightrft.rewards.failures import training_rewards
 from lightrft.rewards.judges.speech import held_out_errors
 from lightrft.rewards.manager import RewardManager
@@ -253,6 +256,20 @@ def test_an_unset_limit_is_20_seconds_for_every_command(parts, tmp_path):
         workload = preflight.workload(preflight.run(*preflight.open_training()))
         assert (config.rollout.max_new_tokens, config.eval.max_new_tokens) == limits
         assert preflight.algorithm.max_new_tokens == workload.train.completion == limits[0]
+
+
+def test_a_listener_loads_the_tensors_of_a_pickled_file_and_nothing_else(parts, tmp_path):
+    original, policy = parts[1]["voice"]["model"], ModelConfig(path=parts[0], device="cpu")
+    folder = shutil.copytree(original, tmp_path / "old", ignore=shutil.ignore_patterns("*.safetensors"))
+    tensors, clip = load_file(f"{original}/model.safetensors"), Media("audio", "", noise(9000)["array"], 16_000)
+    torch.save(tensors, folder / "pytorch_model.bin")
+    old, new = SpeakerEncoder(str(folder), policy), SpeakerEncoder(original, policy)
+    torch.testing.assert_close(old.embed([clip]), new.embed([clip]))
+    before = old.fingerprint
+    torch.save(tensors | {"folder": folder}, folder / "pytorch_model.bin")
+    assert SpeakerEncoder(str(folder), policy).fingerprint != before
+    with pytest.raises(UserError, match="more than tensors"):
+        SpeakerEncoder(str(folder), policy).embed([clip])
 
 
 def test_a_text_model_is_refused_the_rewards(parts, text_model, tmp_path, no_weights):
