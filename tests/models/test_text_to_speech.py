@@ -79,6 +79,12 @@ def test_a_format_has_its_published_prompt_and_the_logprobs_of_transformers_over
     longest = max(completions_of(groups), key=lambda completion: len(completion.token_ids))
     frames = (len(longest.token_ids) - (not longest.truncated)) // slots
     assert longest.speech.seconds == pytest.approx(frames / family.codec.frame_rate)
+    cloning = max(groups[1].completions, key=lambda completion: len(completion.token_ids))
+    reply = cloning.token_ids[: (len(cloning.token_ids) - (not cloning.truncated)) // slots * slots]
+    context = voice if name in ("llasa", "composed") else []
+    [whole] = family.codec.decode([(np.array(context + reply) - first).reshape(-1, slots) % size])
+    length = round(len(reply) / family.codec.token_rate * family.codec.output_rate)
+    np.testing.assert_allclose(cloning.speech.clip.data, whole[-length:].clip(-1, 1), atol=1e-4)
     if name == "orpheus":  # as its own decoder takes a frame apart
         a, b, c, d, e, f, g = ((token - first) % size for token in longest.token_ids[:7])
         torch.manual_seed(0)

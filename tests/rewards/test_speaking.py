@@ -57,8 +57,8 @@ def test_the_rewards_are_those_of_one_clip_at_a_time_and_a_fault_ranks_last(part
     ids = (codes + first + [0, 4]).reshape(4, -1).tolist()
     spoken = [Completion([*own, end]) for own in (ids[0], ids[1][:16], ids[2])]
     faulty = [Completion(ids[0], finish_reason="length"), Completion([end]), Completion([*ids[3][:4], end])]
-    decode = Mimi._decode
-    monkeypatch.setattr(Mimi, "_decode", lambda codec, batch: decode(codec, batch) * (batch.shape[1] != 2))
+    decode, silent = Mimi._decode, len(policy.family.codec.encode(prompt.voice.data)) + 2
+    monkeypatch.setattr(Mimi, "_decode", lambda codec, batch: decode(codec, batch) * (batch.shape[1] != silent))
     add_text(groups := [Group(prompt, spoken + faulty)], policy)
 
     def loudness(completion, waveform, sample_rate):
@@ -84,7 +84,8 @@ def test_the_rewards_are_those_of_one_clip_at_a_time_and_a_fault_ranks_last(part
     with torch.no_grad():
         voice = xvector(**inputs(prompt.voice.data)).embeddings
         for completion, own in zip(spoken, (codes[0], codes[1][:8], codes[2]), strict=True):
-            clip = inputs(mimi.decode(torch.tensor(own).T[None]).audio_values[0, 0].clamp(-1, 1).numpy())
+            frames = torch.tensor(np.concatenate([policy.family.codec.encode(prompt.voice.data), own]))
+            clip = inputs(mimi.decode(frames.T[None]).audio_values[0, 0, -len(own) * 1920 :].clamp(-1, 1).numpy())
             assert completion.speech.heard == processor.batch_decode(ctc(**clip).logits.argmax(-1))[0]
             similarity = torch.cosine_similarity(xvector(**clip).embeddings, voice).item()
             assert completion.rewards["voice"] == pytest.approx(similarity, abs=1e-4)

@@ -6,6 +6,7 @@ are valid at a position are those of its slot, and between two frames the stop t
 
 import unicodedata
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,7 @@ class TextToSpeech(Text):
     marker: str  # a token that only this format's tokenizers have
     code_token: str  # with a place for its number
     first_number = 0
+    decodes_voice = False  # whether the reference voice, which ends the prompt, is decoded with the reply
     start_token, end_token = "<|SPEECH_GENERATION_START|>", "<|SPEECH_GENERATION_END|>"
     defaults: tuple[tuple[str, Any], ...]  # of `model.processor`
 
@@ -127,19 +129,25 @@ class TextToSpeech(Text):
         ids: list[int] = (self.codec.encode(clip.data) + self._slot_starts).flatten().tolist()
         return ids
 
+    def _frames(self, ids: list[int]) -> np.ndarray:
+        """Token ids -> the codes [frames, slots] of their whole frames."""
+        slots = self.codec.slots
+        return np.array(ids[: len(ids) - len(ids) % slots], np.int64).reshape(-1, slots) - self._slot_starts
+
     def add_speech(self, groups: list[Group]) -> None:
         """Decode each completion's tokens into its `speech`, once for all rewards."""
         codec = self.codec
         samples = [(group.prompt, completion) for group in groups for completion in group.completions]
-        codes = []
-        for _, completion in samples:
-            ids = completion.token_ids if completion.truncated else completion.token_ids[:-1]
-            whole_frames = np.array(ids[: len(ids) - len(ids) % codec.slots], np.int64)
-            codes.append(whole_frames.reshape(-1, codec.slots) - self._slot_starts)
-        is_valid = [len(each) > 0 and each.min() >= 0 and each.max() < codec.codebook_size for each in codes]
-        waveforms = iter(codec.decode([each for each, valid in zip(codes, is_valid, strict=True) if valid]))
-        for (prompt, completion), valid in zip(samples, is_valid, strict=True):
-            waveform = next(waveforms) if valid else np.zeros(0, np.float32)
+        voices, replies = [], []  # each [frames, slots]
+        for prompt, completion in samples:
+            voice_length = prompt.token_ids[::-1].index(self.token_id(self.start_token)) if self.decodes_voice else 0
+            voices.append(self._frames(prompt.token_ids[len(prompt.token_ids) - voice_length :]))
+            replies.append(self._frames(completion.token_ids if completion.truncated else completion.token_ids[:-1]))
+        is_valid = [len(each) > 0 and each.min() >= 0 and each.max() < codec.codebook_size for each in replies]
+        waveforms = iter(codec.decode(list(map(np.concatenate, compress(zip(voices, replies, strict=True), is_valid)))))
+        for (prompt, completion), voice, valid in zip(samples, voices, is_valid, strict=True):
+            start = round(len(voice) * codec.output_rate / codec.frame_rate)
+            waveform = next(waveforms)[start:] if valid else np.zeros(0, np.float32)
             if not (len(waveform) and np.isfinite(waveform).all()):
                 completion.speech = Speech(prompt.text_to_say, None, fault="it cannot be decoded")
                 continue
@@ -153,6 +161,7 @@ class Llasa(TextToSpeech):
 
     marker = "<|s_0|>"
     code_token = "<|s_{}|>"
+    decodes_voice = True
     defaults = (("codec", "HKUSTAudio/xcodec2-hf"),)
 
     def speech_prompt(self, text: str, voice_text: str, voice_ids: list[int]) -> list[int]:
@@ -237,6 +246,7 @@ class ComposedSpeech(TextToSpeech):
 
     marker = "<|codec_token_0|>"
     code_token = "<|codec_token_{}|>"
+    decodes_voice = True  # the reply continues it, and a decoder's output depends on the frames before
     defaults = (("codec", None), ("codebooks", None))
 
     def speech_prompt(self, text: str, voice_text: str, voice_ids: list[int]) -> list[int]:
