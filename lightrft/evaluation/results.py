@@ -70,7 +70,10 @@ def pass_rate(completions: list[Record], rewards: RewardManager, worst: FailureV
     if own.grader:
         return fmean(map(rewards.is_correct, completions))
     worst = worst or rewards.failure_values(completions)
-    mean = known_mean(worst.fill(completion)["reward"] for completion in completions)
+    values = [worst.fill(completion)["reward"] for completion in completions]
+    if "speech" in completions[0]:  # a failed clip is ranked below all rewards, but passes no less than a wrong one
+        values = [0.0 if each.get("failures") else each["reward"] and max(0.0, each["reward"]) for each in completions]
+    mean = known_mean(values)
     # `repetition` is 0 at its best.
     best = sum(weight for reward, weight in own.weights.items() if weight > 0 and reward.name != "repetition")
     return mean and mean / (best or 1)

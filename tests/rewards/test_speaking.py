@@ -273,6 +273,19 @@ def test_a_listener_loads_the_tensors_of_a_pickled_file_and_nothing_else(parts, 
         SpeakerEncoder(str(folder), policy).embed([clip])
 
 
+def test_filter_counts_a_failed_clip_as_0_and_fits_the_limit_to_the_model(parts, tmp_path, monkeypatch):
+    speak(monkeypatch, None, None, "it is silent", "it never stops")
+    model = with_context(parts[0], 64, tmp_path / "model")
+    (tmp_path / "own.py").write_text("def own(completion, waveform):\n    return 2.0 * len(waveform) - 1\n")
+    write_rows(train := tmp_path / "train.jsonl", [{"prompt": "a"}])
+    settings = {"model": {"path": model}, "data": {"train": str(train)}, "rollout": {"samples": 4}}
+    settings |= {"rewards": {f"{tmp_path}/own.py:own": 1}, "output": str(tmp_path / "run")}
+    (config := tmp_path / "config.yaml").write_text(json.dumps(settings))
+    # 256 tokens would not fit the context.
+    assert run_command("filter", config, tmp_path / "kept.jsonl") == 0
+    assert json.loads((tmp_path / "kept.jsonl").read_text())["pass_rate"] == 0.25
+
+
 def test_a_text_model_is_refused_the_rewards(parts, text_model, tmp_path, no_weights):
     with pytest.raises(UserError, match="for a model that speaks"):
         lightrft.train(config_of(parts, tmp_path, f"model.path={text_model}"), [{"prompt": "a"}] * 2)
