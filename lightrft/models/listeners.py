@@ -1,5 +1,7 @@
 """The frozen models that listen to what a policy says: a speech recogniser, and a speaker encoder."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import transformers
@@ -52,17 +54,41 @@ class Transcriber(AudioModel):
         return list(self.tokenizer.batch_decode(self.model(**inputs).logits.argmax(-1).cpu()))
 
     def _whisper(self, batch: list[np.ndarray]) -> list[str]:
-        inputs = self.extractor(batch, sampling_rate=self.rate, return_tensors="pt", return_attention_mask=True)
+        """Whisper's own `generate` calls this one in a way that transformers deprecates, and warns at every run."""
+        features = self.extractor(batch, sampling_rate=self.rate, return_tensors="pt").input_features
+        encoded = self.model.get_encoder()(features.to(self.device))
+        start = self._start_ids(encoded)
         most = self.config.max_target_positions - _SPARE_TOKENS
         limits = [min(most, _SPARE_TOKENS + _TOKENS_PER_SECOND * len(window) // self.rate) for window in batch]
-        is_multilingual = getattr(self.model.generation_config, "is_multilingual", False)
-        task = {"task": "transcribe", "language": self.language} if is_multilingual else {}
-        # Ranks have different clips, so `generate` must not keep them in step.
-        options = {"max_length": max(limits) + _SPARE_TOKENS, "do_sample": False, "num_beams": 1, "synced_gpus": False}
-        ids = self.model.generate(**inputs.to(self.device), **task, **options, return_timestamps=False).tolist()
+        ids = transformers.GenerationMixin.generate(
+            self.model,
+            encoder_outputs=encoded,
+            attention_mask=start.new_ones(encoded[0].shape[:2]),  # unread, but `generate` warns without one
+            decoder_input_ids=start,
+            max_length=start.shape[1] + max(limits),
+            do_sample=False,
+            num_beams=1,
+            synced_gpus=False,  # ranks have different clips
+        )[:, start.shape[1] :].tolist()
         cut = [own[:limit] for own, limit in zip(ids, limits, strict=True)]
         texts = self.tokenizer.batch_decode(cut, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return [text.strip() for text in texts]
+
+    def _start_ids(self, encoded: Any) -> Tensor:
+        """Whisper's start tokens [clips, tokens], for a transcript without time stamps."""
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        settings, names = self.model.generation_config, ["startoftranscript", "notimestamps"]
+        is_multilingual, language = getattr(settings, "is_multilingual", False), (self.language or "en").lower()
+        if is_multilingual:
+            names[1:1] = TO_LANGUAGE_CODE.get(language, language), "transcribe"
+            if f"<|{names[1]}|>" not in settings.lang_to_id:
+                raise UserError(f"{self.path} does not know the language {self.language!r}.")
+        ids = self.tokenizer.convert_tokens_to_ids([f"<|{name}|>" for name in names])
+        start = torch.tensor([ids] * len(encoded[0]), device=self.device)
+        if is_multilingual and not self.language:
+            start[:, 1] = self.model.detect_language(encoder_outputs=encoded)
+        return start
 
 
 class SpeakerEncoder(AudioModel):

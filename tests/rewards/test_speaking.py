@@ -23,7 +23,7 @@ from lightrft.config.model import ModelConfig
 from lightrft.data.sources.files import write_rows
 from lightrft.models.codecs import Mimi
 from lightrft.models.families.text_to_speech import TextToSpeech
-from lightrft.models.listeners import SpeakerEncoder
+from lightrft.models.listeners import SpeakerEncoder, Transcriber
 from lightrft.report.health import Health
 from lightrft.rewards.base import RewardFn
 from lightrft.rewards.builtin.transcript import speech_score
@@ -284,6 +284,20 @@ def test_filter_counts_a_failed_clip_as_0_and_fits_the_limit_to_the_model(parts,
     # 256 tokens would not fit the context.
     assert run_command("filter", config, tmp_path / "kept.jsonl") == 0
     assert json.loads((tmp_path / "kept.jsonl").read_text())["pass_rate"] == 0.25
+
+
+@pytest.mark.parametrize("language", ["English", None])
+def test_whisper_hears_what_its_own_generate_does_without_a_warning(parts, monkeypatch, language):
+    path, warnings = parts[1]["intelligibility"]["eval_model"], []
+    whisper = Transcriber(path, ModelConfig(path=parts[0], device="cpu"), language)
+    clips = [noise(16_000)["array"], tone(16_000)["array"]]
+    monkeypatch.setattr(transformers.generation.utils.logger, "warning_once", warnings.append)
+    heard = whisper.transcribe([Media("audio", "", clip, 16_000) for clip in clips])
+    assert not warnings
+    inputs = whisper.extractor(clips, sampling_rate=16_000, return_tensors="pt")
+    options = {"task": "transcribe", "language": language, "force_unique_generate_call": True}
+    ids = whisper.model.generate(**inputs, **options, max_new_tokens=38, do_sample=False)
+    assert heard == [text.strip() for text in whisper.tokenizer.batch_decode(ids, skip_special_tokens=True)]
 
 
 def test_a_text_model_is_refused_the_rewards(parts, text_model, tmp_path, no_weights):
