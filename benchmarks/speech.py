@@ -26,7 +26,7 @@ from lightrft.data.sources.corpora import open_kaldi
 from lightrft.data.sources.files import read_rows, write_rows
 from lightrft.evaluation.hallucinations import looping
 from lightrft.models.encoding import EncoderCache
-from lightrft.models.recognizer import Recognizer
+from lightrft.models.listeners import Recognizer
 from lightrft.rewards.builtin.transcript import transcript_errors
 from lightrft.types import Media
 from lightrft.utils.cache import cache_folder

@@ -179,7 +179,7 @@ def identity_of(evaluation: Evaluation, section: str = "eval") -> dict[str, Any]
     # These are left out without named sources, as in the evaluations from before there were any.
     by_source = config.data.rewards_by_source()
     sources = {name: by_source.get(name) for name in report.dataset.rows_by_source(report.dataset.usable) if name}
-    speech_models = [model.fingerprint for model in evaluation.preflight.speech_models]
+    speech_models = [model.fingerprint for model in evaluation.preflight.speech_models if family.speaks]
     return policy_identity(config, family.runtime, checkpoint) | {
         **({"the sources' rewards": sources} if sources else {}),
         **_reward_hashes(evaluation),

@@ -116,11 +116,9 @@ class Preflight:
 
     @property
     def speech_models(self) -> list[AudioModel]:
-        """The codec of a model that speaks, and then the rewards' models that listen to it."""
-        if not isinstance(self.family, TextToSpeech):
-            return []
-        rewards = self.rewards.functions if self.rewards else []
-        return [self.family.codec, *(model for reward in rewards for model in reward.speech_models)]
+        """The codec, if the model speaks, and then the rewards' models that listen."""
+        codec = [self.family.codec] if isinstance(self.family, TextToSpeech) else []
+        return [*codec, *(self.rewards.speech_models if self.rewards else ())]
 
     def open(self, source: Any, name: str, held_out: bool = False) -> Dataset:
         """Open a data set. Its rows are not yet validated."""
@@ -286,7 +284,6 @@ class Preflight:
         workload = workload_of(command, self.config, self.family, reports, self.algorithm)
         workload = replace(workload, samples_held_out=bool(self.objective and self.rewards))
         workload.speech_models = self.speech_models
-        workload.recognizer = self.rewards.recognizer if self.rewards else None
         return self.interaction.limit_workload(workload)
 
     def _check_row(self, dataset: Dataset, index: int, prompt: Prompt) -> int:

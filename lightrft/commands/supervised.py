@@ -60,8 +60,8 @@ def run_supervised(
         return nullcontext(SupervisedTrainer(objective, learner, run, dataset, eval_set, rewards, engine))
 
     metadata: dict[str, object] = {"command": command}
-    if codec := preflight.speech_models[:1]:  # the others only evaluate
-        metadata["speech_models"] = [model.fingerprint for model in codec]
+    if preflight.family.speaks:  # only the codec counts, because the others only evaluate
+        metadata["speech_models"] = [preflight.speech_models[0].fingerprint]
     return run_training(config, preflight.family, dataset, metadata, plan, make_trainer, callbacks)
 
 

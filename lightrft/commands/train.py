@@ -105,10 +105,10 @@ def _metadata(preflight: Preflight, algorithm: Algorithm, rewards: RewardManager
         metadata["reward_model"] = weights_fingerprint(folder, HEAD_FILE, sampled=sampled)
     if settings.judge and settings.judge.path:
         metadata["judge"] = weights_fingerprint(model_folder(settings.judge.path, weights=True))
-    if rewards.recognizer:
-        metadata["ctc"] = rewards.recognizer.fingerprint
-    if speech_models := preflight.speech_models:
-        metadata["speech_models"] = [model.fingerprint for model in speech_models]
+    if preflight.family.speaks:
+        metadata["speech_models"] = [model.fingerprint for model in preflight.speech_models]
+    elif rewards.speech_models:
+        metadata["ctc"] = rewards.speech_models[0].fingerprint
     if teacher:
         trained = read_state(teacher.weights.checkpoint)["crc32"] if teacher.weights.checkpoint else {}
         checksums = [f"{checksum:08x}" for name, checksum in trained.items() if name.startswith("weights")]

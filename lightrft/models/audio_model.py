@@ -30,23 +30,19 @@ from lightrft.utils.console import quiet_libraries
 T = TypeVar("T")
 _PICKLED = "pytorch_model.bin"
 # A few buffers of the widest convolution: 64 channels at 24 kHz in a codec, and 512 at 3.2 kHz in wav2vec 2.0.
-_BYTES_PER_SECOND = 2**25
+ACTIVATION_BYTES_PER_SECOND = 2**25
 
 
-def _batch_seconds(is_gpu: bool) -> float:
+def batch_seconds(is_gpu: bool) -> float:
     """Return the most sound that a batch of several clips holds."""
     return 120.0 if is_gpu else 30.0
-
-
-def batch_bytes(is_gpu: bool, longest: float) -> float:
-    """Return the most that a pass over a batch holds, if no clip is over `longest` seconds."""
-    return _BYTES_PER_SECOND * max(longest, _batch_seconds(is_gpu))
 
 
 class AudioModel:
     """Holds the config at once, and from its first use on the weights, in float32 on the policy's device."""
 
     model_class: Any
+    cache_bytes = 0.0  # the most that it keeps of its results, in host memory
 
     def __init__(self, path: str, policy: ModelConfig) -> None:
         quiet_libraries()
@@ -142,7 +138,7 @@ class AudioModel:
             alike.setdefault(length, []).append(index)
         results: dict[int, T] = {}
         for length, indices in alike.items():
-            size = max(1, int(_batch_seconds(self.device.type != "cpu") / length))
+            size = max(1, int(batch_seconds(self.device.type != "cpu") / length))
             for batch in (indices[start : start + size] for start in range(0, len(indices), size)):
                 results.update(zip(batch, run([items[index] for index in batch]), strict=True))
         return [results[index] for index in range(len(items))]

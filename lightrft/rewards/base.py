@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from lightrft.data.rows import text_of
 from lightrft.errors import Terminated
 from lightrft.models.audio_model import AudioModel
-from lightrft.models.recognizer import Recognizer
 from lightrft.types import Group, Message, Prompt
 from lightrft.utils import distributed
 from lightrft.utils.user_code import describe_error, user_traceback
@@ -75,8 +74,7 @@ class RewardFn:
     reads_media: bool = False  # the prompt's, so it cannot score a recording that is not in memory
     loads_weights: bool = False
     set_micro_batch_tokens: Callable[[int], None] | None = None  # of the model that it runs
-    recognizer: Recognizer | None = None  # that it runs, for the memory plan and the run's identity
-    speech_models: tuple[AudioModel, ...] = ()  # that listen to the policy, for the memory plan and the run's identity
+    speech_models: tuple[AudioModel, ...] = ()  # that it runs, for the memory plan and the run's identity
     evaluate: Callable[[list[Group]], None] | None = None  # measures more of held-out completions, and pays nothing
     fingerprint: str | None = None  # of a user's code
     show_call: Callable[[list[Group]], str] | None = None  # how a user's function is called for these groups

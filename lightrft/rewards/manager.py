@@ -60,7 +60,7 @@ class RewardManager:
         check_settings(settings, [spec for weighted in pairs.values() for spec, _ in weighted])
         self.sets = self._find_sets(pairs, config)  # by data source, with "" for all others
         self.functions = list(dict.fromkeys(reward for rewards in self.sets.values() for reward in rewards.weights))
-        self.recognizer = next((reward.recognizer for reward in self.functions if reward.recognizer), None)
+        self.speech_models = [model for reward in self.functions for model in reward.speech_models]
         self.bounds = {reward.name: reward.bounds for reward in self.functions if reward.bounds}
         self.has_label_free = any(rewards.is_label_free for rewards in self.sets.values())
         self.has_weights = any(rewards.paid for rewards in self.sets.values())  # else a teacher alone trains

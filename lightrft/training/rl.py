@@ -69,7 +69,7 @@ class RLTrainer(Trainer):
         self.algorithm, self.rollouts, self.rewards = algorithm, rollouts, rewards
         self.experience_builder = ExperienceBuilder(self.config, algorithm, learner, rollouts.dataset)
         run.grading = lambda group: grading_of(group, rewards)
-        rollouts.keeps_prefills = can_keep_prefills(rollouts, algorithm) and not rewards.recognizer
+        rollouts.keeps_prefills = can_keep_prefills(rollouts, algorithm) and not rewards.speech_models
         self.gap_guard, self.collapse_guard = GapGuard(rollouts), CollapseGuard(rewards, self.config)
         self.unchecked_rollout: Rollout | None = None  # from `step` until `check`
         self.held_out_failures = rewards.failure_values()

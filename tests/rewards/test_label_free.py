@@ -80,7 +80,7 @@ def test_ctc_is_the_sum_over_alignments_from_one_pass(recognizer):
         totals[text] = totals.get(text, 0) + math.prod(p[ids[symbol]] for p, symbol in zip(probs, path, strict=True))
 
     rewards, passes = make_rewards(["ctc"], ctc={"path": str(recognizer)}), []
-    rewards.recognizer.model.register_forward_hook(lambda *_: passes.append(1))
+    rewards.speech_models[0].model.register_forward_hook(lambda *_: passes.append(1))
     rewards.score([group, group])
     expected = [totals[text] ** (1 / 3) for text in ("A", "AB", "")] + [0, 0]
     assert [completion.reward for completion in group.completions] == pytest.approx(expected, rel=1e-4)
@@ -93,7 +93,7 @@ def test_ctc_is_the_sum_over_alignments_from_one_pass(recognizer):
         "'0' 007 105": "ZERO ZERO ZERO SEVEN ONE HUNDRED AND FIVE",
         "好 " + "9" * 40: "好 " + "9" * 40,
     }.items():
-        assert rewards.recognizer.spelled(text) == spelled
+        assert rewards.speech_models[0].spelled(text) == spelled
 
 
 def test_ctc_refuses_what_it_cannot_judge(recognizer, whisper, monkeypatch, tmp_path):
@@ -180,9 +180,9 @@ def test_a_chat_model_is_paid_by_the_start_however_far_it_moves(audio_model, rec
 
     weights = sum(weight.numel() for weight in read_weights(recognizer).values())
     phases = planned(["ctc"], overrides[0])
-    assert phases["ctc"]["activations"] > 0
-    assert all(phase["reward model"] == 4 * weights for phase in phases.values())
-    assert "ctc" not in planned(["consensus"])
+    assert phases["speech"]["activations"] > 0
+    assert all(phase["speech models"] == 4 * weights for phase in phases.values())
+    assert "speech" not in planned(["consensus"])
 
 
 def test_one_reply_cannot_be_evaluated_by_consensus_alone(audio_model, tmp_path):

@@ -23,7 +23,7 @@ from lightrft.config.model import ModelConfig
 from lightrft.data.sources.files import write_rows
 from lightrft.models.codecs import Mimi
 from lightrft.models.families.text_to_speech import TextToSpeech
-from lightrft.models.listeners import SpeakerEncoder, Transcriber
+from lightrft.models.listeners import Recognizer, SpeakerEncoder
 from lightrft.report.health import Health
 from lightrft.rewards.base import RewardFn
 from lightrft.rewards.builtin.transcript import speech_score
@@ -289,7 +289,7 @@ def test_filter_counts_a_failed_clip_as_0_and_fits_the_limit_to_the_model(parts,
 @pytest.mark.parametrize("language", ["English", None])
 def test_whisper_hears_what_its_own_generate_does_without_a_warning(parts, monkeypatch, language):
     path, warnings = parts[1]["intelligibility"]["eval_model"], []
-    whisper = Transcriber(path, ModelConfig(path=parts[0], device="cpu"), language)
+    whisper = Recognizer(path, ModelConfig(path=parts[0], device="cpu"), language)
     clips = [noise(16_000)["array"], tone(16_000)["array"]]
     monkeypatch.setattr(transformers.generation.utils.logger, "warning_once", warnings.append)
     heard = whisper.transcribe([Media("audio", "", clip, 16_000) for clip in clips])

@@ -19,7 +19,7 @@ from lightrft.agents.tools.interaction import ToolInteraction
 from lightrft.algorithms.algorithm import Algorithm
 from lightrft.models.codecs import open_codec
 from lightrft.models.families import load_family
-from lightrft.models.listeners import Transcriber
+from lightrft.models.listeners import Recognizer
 from lightrft.training.memory.budgets import make_plan
 from lightrft.training.memory.device import gpu_by_name, named_gpu
 from lightrft.training.memory.workload import Lengths, Workload
@@ -56,7 +56,7 @@ def speech_models(config, folder):
     transformers.Wav2Vec2Config().save_pretrained(ctc := tiny.write_recognizer(folder))
     for recognizer in (whisper, ctc):
         (recognizer / "model.safetensors").unlink()
-    recognizers = [Transcriber(str(path), config.model, None) for path in (whisper, ctc)]
+    recognizers = [Recognizer(str(path), config.model, None) for path in (whisper, ctc)]
     return [open_codec(str(folder / "codec"), config.model), *recognizers]
 
 

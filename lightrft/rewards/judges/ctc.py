@@ -5,18 +5,23 @@ import re
 from lightrft.config import Config
 from lightrft.config.rewards import CTCConfig
 from lightrft.errors import UserError
-from lightrft.models.recognizer import Recognizer
+from lightrft.models.listeners import Recognizer
 from lightrft.rewards.base import RewardFn, RewardValue, answer_text
 from lightrft.rewards.builtin.answers import final_answer, stated_text
 from lightrft.types import Group, Media, Prompt
 from lightrft.utils.languages import language_code
+
+_CACHE_GB = 0.125  # with an alphabet of 32, that is 5 hours of speech
 
 
 def ctc_reward(settings: CTCConfig, config: Config) -> RewardFn:
     """Build the reward. The recogniser's weights load at the first batch, and it hears each group's clip once."""
     if config.agent:
         raise UserError("The reward 'ctc' scores the transcript of a row's clip, which an agent's episode is not.")
-    recognizer, is_english = Recognizer(settings.path, config.model), settings.is_default("path")
+    recognizer = Recognizer(settings.path, config.model, cache_gb=min(config.model.encoder_cache_gb, _CACHE_GB))
+    if recognizer.is_whisper:
+        raise UserError(f"reward_settings.ctc.path must be a CTC model, but {settings.path} is a whisper.")
+    is_english = settings.is_default("path")
 
     def check_row(prompt: Prompt) -> None:
         _clip_of(prompt)
@@ -47,7 +52,7 @@ def ctc_reward(settings: CTCConfig, config: Config) -> RewardFn:
         bounds=(0.0, 1.0),
         loads_weights=True,
         reads_media=True,
-        recognizer=recognizer,
+        speech_models=(recognizer,),
     )
 
 

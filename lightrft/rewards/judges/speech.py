@@ -7,7 +7,7 @@ from typing import Any
 from lightrft.config import Config
 from lightrft.config.rewards import IntelligibilityConfig, VoiceConfig
 from lightrft.errors import UserError
-from lightrft.models.listeners import SpeakerEncoder, Transcriber
+from lightrft.models.listeners import Recognizer, SpeakerEncoder
 from lightrft.rewards.base import RewardFn, RewardValue, as_number
 from lightrft.rewards.builtin.transcript import Errors, Unit, normalize_transcript, speech_errors, speech_score
 from lightrft.types import Group, Metrics, Prompt, Speech, completions_of
@@ -15,8 +15,8 @@ from lightrft.types import Group, Metrics, Prompt, Speech, completions_of
 
 def intelligibility_reward(settings: IntelligibilityConfig, config: Config) -> RewardFn:
     """Build the reward. Each recogniser's weights load when it first listens."""
-    paying = Transcriber(settings.model, config.model, settings.language)
-    second = Transcriber(settings.eval_model, config.model, settings.language) if settings.eval_model else None
+    paying = Recognizer(settings.model, config.model, settings.language)
+    second = Recognizer(settings.eval_model, config.model, settings.language) if settings.eval_model else None
     models = (paying, second) if second else (paying,)
     if settings.language:
         _check_language(settings.language, models)
@@ -25,7 +25,7 @@ def intelligibility_reward(settings: IntelligibilityConfig, config: Config) -> R
         if not normalize_transcript(prompt.text_to_say):
             raise UserError(f"the text {prompt.text_to_say!r:.80} has no words, so 'intelligibility' has no error rate")
 
-    def transcribed(groups: list[Group], recognizer: Transcriber) -> list[tuple[Speech, str]]:
+    def transcribed(groups: list[Group], recognizer: Recognizer) -> list[tuple[Speech, str]]:
         speeches = _speeches_of(groups)
         texts = recognizer.transcribe([speech.clip for speech in speeches if speech.clip])
         return list(zip(speeches, texts, strict=True))
@@ -52,7 +52,7 @@ def intelligibility_reward(settings: IntelligibilityConfig, config: Config) -> R
     )
 
 
-def _check_language(language: str, recognizers: Sequence[Transcriber]) -> None:
+def _check_language(language: str, recognizers: Sequence[Recognizer]) -> None:
     from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
     key = "reward_settings.intelligibility.language"

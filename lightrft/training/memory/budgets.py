@@ -4,7 +4,7 @@ import math
 
 from lightrft.config import Config
 from lightrft.config.rollout import Sampling
-from lightrft.models.audio_model import batch_bytes
+from lightrft.models.audio_model import ACTIVATION_BYTES_PER_SECOND, batch_seconds
 from lightrft.models.families.text_to_speech import TextToSpeech
 from lightrft.training.batches import Budgets
 from lightrft.training.memory.device import GIB, Device
@@ -115,12 +115,13 @@ class _Planner:
             extra["reward"] = self.phases.scoring(judged, tokens)
         if weights.judge and (judged := workload.train or workload.eval):
             extra["judge"] = self.phases.judging(judged, tokens, self.device.usable - total(resident))
-        if isinstance(family := workload.family, TextToSpeech):
-            longest = max(rows.sample for rows in (workload.train, workload.eval) if rows) / family.codec.token_rate
-            extra["speech"] = {"activations": batch_bytes(self.device.is_gpu, longest)}
-        if workload.recognizer:
-            seconds = max(rows.seconds for rows in (workload.train, workload.eval) if rows)
-            extra["ctc"] = {"activations": workload.recognizer.activation_bytes(seconds)}
+        if workload.speech_models:
+            sets = [rows for rows in (workload.train, workload.eval) if rows]
+            seconds = max(rows.seconds for rows in sets)  # `ctc` hears one of the rows' clips at a time
+            if isinstance(family := workload.family, TextToSpeech):  # the prompt's voice may be decoded too
+                longest = max(rows.sample for rows in sets) / family.codec.token_rate
+                seconds = max(longest, batch_seconds(self.device.is_gpu))
+            extra["speech"] = {"activations": ACTIVATION_BYTES_PER_SECOND * seconds}
         if workload.train:
             extra |= self.phases.update(workload.train, tokens, checkpointing)
             extra["optimiser step"] = self.phases.optimiser_step()

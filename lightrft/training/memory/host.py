@@ -36,7 +36,6 @@ class Host:
         shapes = {weights.shape, weights.reward_model, weights.judge, weights.teacher}
         download = sum(shape.files.size for shape in shapes if shape and not shape.files.are_on_disk)
         download += sum(model.download_bytes for model in phases.workload.speech_models)
-        download += recognizer.download_bytes if (recognizer := phases.workload.recognizer) else 0
         process = _PYTHON_BYTES + _CUDA_BYTES * is_gpu
         if not weights.trains:
             return cls(process, phases.host_caches(), {}, {}, download)

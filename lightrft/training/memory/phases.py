@@ -267,7 +267,7 @@ class Phases:
             for kind, encoder in self.shape.encoders.items()
         )
         step = max((self._processed_media(rows, self.prompts) for rows in sets if self.device.is_gpu), default=0)
-        recognized = self.workload.recognizer.cache.limit_bytes if self.workload.recognizer else 0
+        recognized = sum(model.cache_bytes for model in self.workload.speech_models)
         return min(outputs, self.config.model.encoder_cache_gb * GIB) + step + recognized
 
     def decoded_media(self, rows: Lengths, prompts: int) -> float:

@@ -70,8 +70,6 @@ class WeightMemory:
             self.resident["reward model"] += self.size * self.judge.total
         if workload.speech_models:
             self.resident["speech models"] = sum(model.weight_bytes for model in workload.speech_models)
-        if workload.recognizer:
-            self.resident["reward model"] += workload.recognizer.weight_bytes
         self.teacher = None
         if workload.command == "train" and config.algorithm.teacher:  # each rank holds all of it
             self.teacher = workload.shape(teacher_weights(config).settings)

@@ -11,7 +11,6 @@ from lightrft.data.check.report import ValidationReport
 from lightrft.models.audio_model import AudioModel
 from lightrft.models.families import load_family
 from lightrft.models.families.base import Family
-from lightrft.models.recognizer import Recognizer
 from lightrft.training.memory.shapes import ModelShape
 
 _AUDIO_TOKENS_PER_SECOND = 25  # an audio encoder's 50 positions, pooled in pairs
@@ -85,8 +84,7 @@ class Workload:
     samples_held_out: bool = False  # whether sft or dpo samples at its evaluations, as the other commands do
     max_turns: int | None = None  # of a sample, where each turn has a prompt of its own
     max_concurrent: int | None = None  # of such samples, on one rank
-    speech_models: list[AudioModel] = field(default_factory=list)  # a codec, and those that listen to the policy
-    recognizer: Recognizer | None = None  # of the reward `ctc`
+    speech_models: list[AudioModel] = field(default_factory=list)  # a codec, and those that listen for a reward
     _shapes: dict[str, ModelShape] = field(default_factory=dict)
 
     def shape(self, settings: ModelConfig) -> ModelShape:
