@@ -25,7 +25,6 @@ from lightrft.utils.console import log, quiet_libraries
 from lightrft.utils.files import require_unused, staged_folder, writing
 
 _MAX_CENTRING_ROWS = 1500  # their encoder outputs are all in memory at once
-_NEW_TOKEN_SPREAD = 0.3  # of the words' embeddings
 _ENCODER_KEYS = (
     "num_mel_bins", "d_model", "encoder_layers", "encoder_attention_heads", "encoder_ffn_dim",
     "activation_function", "max_source_positions",
@@ -118,9 +117,9 @@ def compose_speech_model(codec_path: str, llm: str, out: Path, codebooks: int | 
     model.resize_token_embeddings(max(len(tokenizer), family.text_config.vocab_size), mean_resizing=False)
     generator = torch.Generator().manual_seed(0)
     for table in dict.fromkeys((model.get_input_embeddings().weight, model.get_output_embeddings().weight)):
-        # Far enough apart that the model can tell the codes from each other, and near enough that all begin as likely.
+        # As far apart as words are. Nearer together, the model needs about twice the steps to tell the codes apart.
         words, noise = table[:first_new].float(), torch.randn(table[first_new:].shape, generator=generator)
-        table[first_new:] = words.mean(0) + _NEW_TOKEN_SPREAD * words.std(0) * noise
+        table[first_new:] = words.mean(0) + words.std(0) * noise
     with writing(out, "Nothing else was changed."), staged_folder(out) as folder:
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)

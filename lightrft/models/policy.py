@@ -32,9 +32,11 @@ class Policy(Network):
         self.suppress_tokens = self._tensor(family.suppress_tokens)
         # All that are suppressed at a completion's first token.
         self.begin_suppress_tokens = self._tensor(family.suppress_tokens + family.begin_suppress_tokens)
-        by_slot = family.suppress_by_slot
-        self.suppress_by_slot = None if by_slot is None else torch.tensor(by_slot, device=self.device)
-        self.slots = [self._slot(mask) for mask in _slot_masks(family)]
+        # A model that speaks uses a small part of its vocabulary, and no other logits are computed.
+        masks = family.suppress_by_slot
+        self.speech_ids = None if masks is None else _valid_span(masks.all(0))
+        self.suppress_by_slot = None if masks is None else torch.tensor(masks[:, self.speech_ids], device=self.device)
+        self.slots = [] if masks is None else list(map(self._slot, masks))
         # A step's prompts as the present weights compute them, for the sampler and then for the update.
         self.kept_prefills: dict[Prompt, Prefill] = {}
 
@@ -47,7 +49,7 @@ class Policy(Network):
     @property
     def logits(self) -> nn.Module:
         """The module from hidden states to logits: the LM head, and any scale or soft cap after it."""
-        return LogitsHead(self.family, self.head)
+        return LogitsHead(self.family, self.head, self.speech_ids)
 
     def forward(
         self,
@@ -99,8 +101,7 @@ class Policy(Network):
         return LogprobOutput(*(whole.index_copy(0, starts, part) for whole, part in zip(scores, first, strict=True)))
 
     def _slot(self, is_suppressed: np.ndarray) -> _Slot:
-        valid = np.flatnonzero(~is_suppressed).tolist()
-        ids = slice(valid[0], valid[-1] + 1)
+        ids = _valid_span(is_suppressed)
         return _Slot(ids, self._tensor(np.flatnonzero(is_suppressed[ids]).tolist()))
 
     def _score_by_slot(
@@ -125,11 +126,10 @@ class Policy(Network):
         return LogprobOutput(*(torch.cat(column)[order.argsort()] for column in zip(*scores, strict=True)))
 
 
-def _slot_masks(family: Family) -> list[np.ndarray]:
-    """For each slot of a frame, the tokens [vocabulary] that it suppresses. A model that writes text has no slots."""
-    if family.suppress_by_slot is not None:
-        return list(family.suppress_by_slot)
-    return [np.isin(np.arange(family.text_config.vocab_size), family.suppress_tokens)] if family.speaks else []
+def _valid_span(is_suppressed: np.ndarray) -> slice:
+    """The ids from the first that is not suppressed to the last."""
+    valid = np.flatnonzero(~is_suppressed)
+    return slice(int(valid[0]), int(valid[-1]) + 1)
 
 
 def _score_all_tokens(head: nn.Module, hidden: Tensor, rows: Tensor, *_: Any, **__: Any) -> LogprobOutput:

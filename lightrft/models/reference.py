@@ -26,7 +26,7 @@ class ReferenceModel(Policy):
                 loaded.model.set_submodule(name, without_adapter(layer))
         Network.__init__(self, policy.family, loaded)  # a policy would load its model from the files
         self.suppress_tokens, self.begin_suppress_tokens = policy.suppress_tokens, policy.begin_suppress_tokens
-        self.slots = policy.slots
+        self.speech_ids, self.slots = policy.speech_ids, policy.slots
         cache_bytes = settings.reference_cache_gb * 2**30
         self.prefill_cache = PrefillCache(cache_bytes) if cache_bytes and not refreshes else None
         self.train(False)

@@ -46,7 +46,7 @@ class ChatFormat:
         added = self.tokenizer.get_added_vocab() if self.media_tokens else {}
         self.suppress_tokens: list[int] = [added[token] for token in self.media_tokens if token in added]
         self.begin_suppress_tokens: list[int] = []  # more that a completion never begins with
-        # Where a frame of speech has several tokens: [slots, vocabulary], true for those that a slot never has.
+        # For a model that speaks: [slots of a frame, vocabulary], true for the tokens that a slot never has.
         self.suppress_by_slot: np.ndarray | None = None
         self.named_stop_ids: list[int] = []  # of `model.stop_tokens`
         self.template_kwargs: dict[str, Any] = {}

@@ -60,8 +60,7 @@ class TextToSpeech(Text):
         slot_of = (all_ids - self.first_code_id) // codec.codebook_size
         slot_of[end] = 0
         self.suppress_tokens = all_ids[(slot_of < 0) | (slot_of >= codec.slots)].tolist()
-        if codec.slots > 1:
-            self.suppress_by_slot = np.stack([slot_of != slot for slot in range(codec.slots)])
+        self.suppress_by_slot = np.stack([slot_of != slot for slot in range(codec.slots)])
 
     def configure_processor(self, options: dict[str, Any]) -> None:
         """Take each option from `model.processor`, the tokenizer's config or the defaults. An export keeps all."""

@@ -38,7 +38,8 @@ class FallbackEngine(Engine):
 
         def force_sampled_token(_: Tensor, logits: Tensor) -> Tensor:
             num_actions = torch.tensor([len(completion.token_ids)], device=policy.device)
-            token, logprob = sampler.sample(logits, seeds, num_actions, is_first=not completion.token_ids)
+            usable = logits if policy.speech_ids is None else logits[:, policy.speech_ids]
+            token, logprob = sampler.sample(usable, seeds, num_actions, is_first=not completion.token_ids)
             completion.append_action(int(token), float(logprob))
             return torch.full_like(logits, -torch.inf).scatter_(1, token[:, None], 0.0)
 

@@ -15,7 +15,9 @@ class PackedWeights:
     """The copy for one rollout. Only float32 layers that multiply through oneDNN have one."""
 
     def __init__(self, policy: Policy) -> None:
-        modules = [*policy.family.decoder(policy.model).modules(), *policy.head.modules()]
+        modules = list(policy.family.decoder(policy.model).modules())
+        if policy.speech_ids is None:  # speech multiplies by only some of the head's rows
+            modules += policy.head.modules()
         self.adapters = {layer.base_layer: layer for layer in modules if isinstance(layer, LoraLinear)}
         self.layers = [layer for layer in modules if isinstance(layer, FastLinear) and layer.kernel == "onednn"]
         self.bytes = sum(layer.weight.nbytes for layer in self.layers)

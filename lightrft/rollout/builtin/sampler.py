@@ -41,12 +41,17 @@ class Sampler:
     sampling: Sampling
     suppress_tokens: Tensor
     begin_suppress_tokens: Tensor
-    suppress_by_slot: Tensor | None = None  # [slots, vocabulary], as the family has it
+    # For speech, the logits are those of the ids from `first_id` on, and the mask [slots, logits] alone suppresses.
+    suppress_by_slot: Tensor | None = None
+    first_id: int = 0
 
     @classmethod
     def for_policy(cls, policy: Policy, sampling: Sampling) -> Self:
         """The sampler that suppresses what the policy's own log-probs do."""
-        return cls(sampling, policy.suppress_tokens, policy.begin_suppress_tokens, policy.suppress_by_slot)
+        if policy.speech_ids is None:
+            return cls(sampling, policy.suppress_tokens, policy.begin_suppress_tokens)
+        no_tokens = policy.suppress_tokens[:0]
+        return cls(sampling, no_tokens, no_tokens, policy.suppress_by_slot, policy.speech_ids.start)
 
     def sample(
         self, logits: Tensor, seeds: Tensor, num_actions: Tensor, is_first: bool = False, rows: Tensor | None = None
@@ -70,7 +75,7 @@ class Sampler:
             tokens = _gumbel_max(candidates, rows, _random_bits(seeds, num_actions))
         else:
             tokens = logprobs.argmax(-1)[rows]
-        return tokens, logprobs[rows, tokens]
+        return tokens + self.first_id if self.first_id else tokens, logprobs[rows, tokens]
 
 
 def _truncate(logprobs: Tensor, top_k: int | None, top_p: float) -> Tensor:
