@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 from lightrft.models.attention import take_rows
 from lightrft.models.families.base import Family
-from lightrft.models.kernels.linear import some_outputs
 
 _SUPPRESSED = -1e9  # finite, so that an entropy never meets 0 x inf
 CHUNK_LOGITS = 2**26  # 256 MiB in float32
@@ -27,15 +26,13 @@ class LogprobOutput(NamedTuple):
 class LogitsHead(nn.Module):
     """An LM head, followed by what the model's own `forward` does to its output."""
 
-    def __init__(self, family: Family, head: nn.Linear, ids: slice | None = None) -> None:
-        """With `ids`, only the logits of that part of the vocabulary are computed."""
+    def __init__(self, family: Family, head: nn.Module) -> None:
         super().__init__()
-        self.family, self.head, self.ids = family, head, ids
+        self.family, self.head = family, head
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Map [rows, hidden] to [rows, vocabulary]."""
-        logits = self.head(hidden) if self.ids is None else some_outputs(self.head, hidden, self.ids)
-        return self.family.finish_logits(logits)
+        return self.family.finish_logits(self.head(hidden))
 
 
 def log_distribution(logits: Tensor, temperature: float, suppressed: Tensor) -> Tensor:

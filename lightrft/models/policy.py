@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lightrft.models.attention import take_rows
 from lightrft.models.families.base import Family
+from lightrft.models.kernels.linear import LinearSlice
 from lightrft.models.loading import load_model
 from lightrft.models.logprobs import LogitsHead, LogprobOutput, score_tokens
 from lightrft.models.network import Network
@@ -20,8 +21,8 @@ from lightrft.types import Completion, Group, Prompt, completions_of
 class _Slot(NamedTuple):
     """The tokens that are valid at one position of a frame of speech."""
 
-    ids: slice  # from the first of them to the last
-    suppressed: Tensor  # the others in between, counted from the first
+    ids: slice  # from the first of them to the last, counted from the first of all speech tokens
+    suppressed: Tensor  # the others in between, counted from the slot's first
 
 
 class Policy(Network):
@@ -36,7 +37,7 @@ class Policy(Network):
         masks = family.suppress_by_slot
         self.speech_ids = None if masks is None else _valid_span(masks.all(0))
         self.suppress_by_slot = None if masks is None else torch.tensor(masks[:, self.speech_ids], device=self.device)
-        self.slots = [] if masks is None else list(map(self._slot, masks))
+        self.slots = [] if masks is None else list(map(self._slot, masks[:, self.speech_ids]))
         # A step's prompts as the present weights compute them, for the sampler and then for the update.
         self.kept_prefills: dict[Prompt, Prefill] = {}
 
@@ -48,8 +49,12 @@ class Policy(Network):
 
     @property
     def logits(self) -> nn.Module:
-        """The module from hidden states to logits: the LM head, and any scale or soft cap after it."""
-        return LogitsHead(self.family, self.head, self.speech_ids)
+        """The module from hidden states to logits: the LM head, and any scale or soft cap after it.
+
+        For a model that speaks, it gives only those of `speech_ids`.
+        """
+        head = self.head if self.speech_ids is None else LinearSlice(self.head, self.speech_ids)
+        return LogitsHead(self.family, head)
 
     def forward(
         self,
@@ -91,8 +96,9 @@ class Policy(Network):
         """Call `score_tokens`, and again for each completion's first action if more is suppressed there."""
         if self.family.scores_suppressed:
             return score_tokens(head, hidden, rows, ids, suppressed=self._tensor([]), **options)
-        if self.slots:
-            return self._score_by_slot(head, hidden, rows, ids, completions, options)
+        if self.speech_ids is not None:
+            inputs = hidden if self.shares_prompts else hidden[:, self.speech_ids]  # the fallback's are logits
+            return self._score_by_slot(head, inputs, rows, ids - self.speech_ids.start, completions, options)
         scores = score_tokens(head, hidden, rows, ids, suppressed=self.suppress_tokens, **options)
         if not self.family.begin_suppress_tokens:
             return scores
@@ -117,8 +123,11 @@ class Policy(Network):
         slots = torch.cat([torch.arange(completion.action_count) for completion in completions]) % len(self.slots)
         order, scores = slots.argsort(stable=True).to(ids.device), []
         for own, slot in zip(order.split(slots.bincount().tolist()), self.slots, strict=False):
-            slot_head = LogitsHead(self.family, self.head, slot.ids) if self.shares_prompts else head
-            inputs = hidden if self.shares_prompts else hidden[:, slot.ids]  # the fallback has all logits already
+            slot_head, inputs = head, hidden
+            if isinstance(head, LogitsHead):
+                slot_head = LogitsHead(self.family, LinearSlice(head.head, slot.ids))
+            else:
+                inputs = hidden[:, slot.ids]
             # All slots together may keep no more logits for the backward pass than one chunk has.
             options["vocabulary"] = (slot.ids.stop - slot.ids.start) * len(self.slots)
             tokens = (ids[own] - slot.ids.start).clamp(min=0)  # a micro-batch that only pads a rank's has the id 0

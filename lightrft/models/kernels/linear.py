@@ -63,11 +63,22 @@ class FastLinear(nn.Linear):
         return _differentiable_linear(input, weight, bias, self.kernel)
 
 
-def some_outputs(layer: nn.Linear, input: Tensor, features: slice) -> Tensor:
-    """Compute `layer(input)[..., features]`, at the cost of those features alone."""
-    bias = None if layer.bias is None else layer.bias[features]
-    kernel = layer.kernel if isinstance(layer, FastLinear) else "torch"
-    return _differentiable_linear(input, layer.weight[features], bias, kernel)
+class LinearSlice(nn.Module):
+    """Computes `layer(input)[..., features]` at the cost of those features alone. Build one for each pass.
+
+    Slices of one slice share its gradient, so that of the whole weight is made only once.
+    """
+
+    def __init__(self, layer: Any, features: slice) -> None:
+        super().__init__()
+        self.layer = layer  # its parameters say whether this one trains
+        self.kernel: Kernel = getattr(layer, "kernel", "torch")
+        self.weight: Tensor = layer.weight[features]
+        self.bias: Tensor | None = None if layer.bias is None else layer.bias[features]
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Map [..., in features] to [..., features]."""
+        return _differentiable_linear(input, self.weight, self.bias, self.kernel)
 
 
 def _differentiable_linear(input: Tensor, weight: Tensor, bias: Tensor | None, kernel: Kernel) -> Tensor:
