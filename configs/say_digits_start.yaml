@@ -4,6 +4,6 @@ model:
   path: runs/say-digits/base  # all weights train, because the speech tokens' embeddings are new
 data:
   train: runs/say-digits/data/train.jsonl
-rollout: {prompts: 4}
-train: {steps: 150, lr: 5.0e-4, warmup_steps: 10, schedule: linear, save_every: null}
+rollout: {prompts: 8}
+train: {steps: 400, lr: 1.0e-3, adam_betas: [0.9, 0.95], warmup_steps: 10, schedule: linear, save_every: null}
 output: runs/say-digits/start

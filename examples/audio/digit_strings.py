@@ -1,7 +1,8 @@
 """Write rows that teach a model to say strings of three digits, in the voice of Piper's LJ Speech model.
 
 Piper says each digit at a few speeds, and a clip joins three such takes. Each begins with one of Mimi's frames, so that
-a take has nearly the same codes wherever it stands, and a small model can learn it from few clips.
+a take has nearly the same codes wherever it stands, and a small model can learn it from few clips. Each string has two
+clips: with one, the model learns the clips by heart, and ignores all of the text after its first word.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from lightrft import write_rows
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 LENGTHS = (0.8, 1.0, 1.2)  # times the voice's own
+CLIPS_OF_A_STRING = 2
 RATE, FRAME = 24_000, 1920  # Mimi's
 
 
@@ -47,21 +49,21 @@ def main() -> None:
     """Write train.jsonl with its clips, and validation.jsonl and test.jsonl, whose strings are others."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="A new folder.")
-    parser.add_argument("--rows", type=int, default=400, help="To train on. A quarter as many are held out, twice.")
+    parser.add_argument("--strings", type=int, default=600, help="To train on. Half as many more are held out.")
     arguments = parser.parse_args()
-    out, rows = arguments.out, arguments.rows
-    if out.exists() or not 4 <= rows <= 600:
-        parser.error("Name a new folder, and from 4 to 600 rows.")
+    out, count = arguments.out, arguments.strings
+    if out.exists() or not 6 <= count <= 600:
+        parser.error("Name a new folder, and from 6 to 600 strings.")
     takes, chance = takes_of_digits(), random.Random(0)
     strings = chance.sample(list(itertools.product(DIGITS, repeat=3)), 1000)
     (out / "clips").mkdir(parents=True)
     train = []
-    for words in strings[:rows]:
-        clip = f"clips/{'-'.join(words)}.wav"
+    for number, words in enumerate(strings[:count] * CLIPS_OF_A_STRING):
+        clip = f"clips/{number}.wav"
         soundfile.write(out / clip, np.concatenate([chance.choice(takes[word]) for word in words]), RATE)
         train.append({"prompt": " ".join(words), "speech": clip})
-    for name, start in (("validation", 600), ("test", 800)):
-        write_rows(out / f"{name}.jsonl", [{"prompt": " ".join(words)} for words in strings[start:][: rows // 4]])
+    for name, held_out in (("validation", strings[600:][: count // 6]), ("test", strings[800:][: count // 3])):
+        write_rows(out / f"{name}.jsonl", [{"prompt": " ".join(words)} for words in held_out])
     write_rows(out / "train.jsonl", train)
 
 
