@@ -9,7 +9,7 @@ rewards: {intelligibility: 1.0}
 reward_settings:
   intelligibility:
     model: facebook/wav2vec2-base-960h
-    eval_model: openai/whisper-base  # whisper-tiny drops words even from the clips that sft learns from
+    eval_model: openai/whisper-base  # after the codec, whisper-tiny gets a third of the training clips' words wrong
     language: en
     unit: character  # three words give a group too few different rewards
 algorithm: {name: grpo, kl: {coef: 0}}  # in so few steps, the reference's pass costs more than it saves

@@ -2,7 +2,7 @@
 
 Piper says each digit at a few speeds, and a clip joins three such takes. Each begins with one of Mimi's frames, so that
 a take has nearly the same codes wherever it stands, and a small model can learn it from few clips. Each string has two
-clips: with one, the model learns the clips by heart, and ignores all of the text after its first word.
+clips, because the model learns a few hundred by heart, and then ignores the order of the words.
 """
 
 import argparse

@@ -35,7 +35,7 @@ class Policy(Network):
         self.begin_suppress_tokens = self._tensor(family.suppress_tokens + family.begin_suppress_tokens)
         # A model that speaks uses a small part of its vocabulary, and no other logits are computed.
         masks = family.suppress_by_slot
-        self.speech_ids = None if masks is None else _valid_span(masks.all(0))
+        self.speech_ids = None if masks is None else _valid_span(np.logical_and.reduce(masks))
         self.suppress_by_slot = None if masks is None else torch.tensor(masks[:, self.speech_ids], device=self.device)
         self.slots = [] if masks is None else list(map(self._slot, masks[:, self.speech_ids]))
         # A step's prompts as the present weights compute them, for the sampler and then for the update.

@@ -41,6 +41,16 @@ def test_onednn_layers_equal_torchs(monkeypatch, rows, flags, bias):
     assert_same_both_ways(fast, plain, torch.randn(*rows, 24))
 
 
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("kernel", ["torch", "onednn", "upcast"])
+def test_a_slice_of_a_slice_of_a_layer_equals_those_outputs_of_the_layer(kernel, bias):
+    plain = nn.Linear(24, 30, bias)
+    fast = linear.FastLinear(deepcopy(plain), kernel)
+    plain.register_forward_hook(lambda layer, inputs, output: output[..., 7:14])
+    sliced = linear.LinearSlice(linear.LinearSlice(fast, slice(5, 20)), slice(2, 9))
+    assert_same_both_ways(sliced, plain, torch.randn(2, 35, 24))
+
+
 @pytest.mark.parametrize("rows", [(1,), (2, 35)])
 @pytest.mark.parametrize("variant", ["plain", "onednn", "upcast", "dora"])
 def test_fused_adapters_equal_pefts(monkeypatch, variant, rows):
