@@ -76,15 +76,20 @@ class AudioModel:
             return self.load().to(self.device).eval().requires_grad_(False)
 
     @cached_property
+    def pickled_weights(self) -> Path | None:
+        """Its `pytorch_model.bin`, fetched if it is on the hub. None if it has none."""
+        folder = self.folder if Path(self.path).expanduser().is_dir() else download(self.path, [_PICKLED], "model")
+        return folder / _PICKLED if (folder / _PICKLED).is_file() else None
+
+    @cached_property
     def weights_folder(self) -> Path:
         """The folder with its safetensors files, or else with the `pytorch_model.bin` that older models have alone."""
         try:
             return model_folder(self.path, weights=True)
         except UserError:
-            folder = self.folder if Path(self.path).expanduser().is_dir() else download(self.path, [_PICKLED], "model")
-            if not (folder / _PICKLED).is_file():
+            if self.pickled_weights is None:
                 raise
-            return folder
+            return self.pickled_weights.parent
 
     def load(self) -> Any:
         """Read the weights into host memory."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from lightrft.config.model import ModelConfig
 from lightrft.errors import UserError, require_extra
 from lightrft.models.audio_model import AudioModel
-from lightrft.models.checkpoints.source import download, model_folder, read_json
+from lightrft.models.checkpoints.source import model_folder, read_json
 from lightrft.utils.cache import digest, private_folder
 from lightrft.utils.files import replacing
 
@@ -111,13 +111,11 @@ class Snac(Codec):
         self.input_rate = self.output_rate = config["sampling_rate"]
         self.frame_rate = self.input_rate / (4 * math.prod(config["encoder_rates"]))
 
-    @cached_property
+    @property
     def _weights(self) -> Path:
-        is_local = Path(self.path).expanduser().is_dir()
-        folder = self.folder if is_local else download(self.path, ["pytorch_model.bin"], "model")
-        if not (folder / "pytorch_model.bin").is_file():
+        if self.pickled_weights is None:
             raise UserError(f"{self.path} has no pytorch_model.bin.")
-        return folder / "pytorch_model.bin"
+        return self.pickled_weights
 
     def load(self) -> Any:
         from snac import SNAC
